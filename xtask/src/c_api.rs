@@ -14,6 +14,7 @@ use crate::tools;
 const SONAME: &str = "libhostpin.so.1";
 const SUPPRESSIONS: &str = "share/hostpin/valgrind.supp";
 const CRATE: &str = "crates/hostpin-c";
+const DRIVER_HEADER: &str = "crates/accelerator-api/include/accelerator.h";
 
 /// Each template in `packaging`, and the folder that it goes to.
 const TEMPLATES: [(&str, &str); 3] = [
@@ -32,6 +33,12 @@ const VALGRIND: [&str; 7] = [
     "--show-leak-kinds=definite,indirect",
     "--errors-for-leak-kinds=definite,indirect",
 ];
+
+/// Part of a driver that has only the installed header.
+const PLUGIN: &str = "#include <accelerator.h>
+int has(accelerator_device_info *info) {
+    return ACCELERATOR_HAS(accelerator_device_info, info, max_registration_count);
+}";
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -65,6 +72,7 @@ pub fn install(sh: &Shell, args: &Args) -> Result<()> {
     symlink(SONAME, &link).with_context(|| format!("cannot link {}", link.display()))?;
 
     copy_files(sh, "include", &prefix.join("include"))?;
+    sh.copy_file(DRIVER_HEADER, prefix.join("include"))?;
     for (name, folder) in TEMPLATES {
         let text = sh.read_file(format!("{CRATE}/packaging/{name}.in"))?;
         let text = text.replace("@VERSION@", env!("CARGO_PKG_VERSION"));
@@ -101,6 +109,9 @@ pub fn suite(sh: &Shell) -> Result<()> {
     };
     install(sh, &args)?;
     fs::rename(&args.prefix, &prefix)?;
+
+    let plugin = cmd!(sh, "cc -fsyntax-only -I{prefix}/include -x c -");
+    plugin.stdin(PLUGIN).run()?;
 
     copy_files(sh, "tests/client", &source)?;
     copy_files(sh, "examples", &source.join("examples"))?;

@@ -63,11 +63,13 @@ extern "C" {
 #define ACCELERATOR_CAPABILITY_ADVICE (UINT64_C(1) << 14)          /* Needs managed memory. */
 #define ACCELERATOR_CAPABILITY_PREFETCH (UINT64_C(1) << 15)        /* Needs managed memory, streams. */
 
-/* How a device's registrations behave. */
+/* What kind of device it is, and how its registrations behave. */
 #define ACCELERATOR_TRAIT_PORTABLE (UINT64_C(1) << 0)         /* One can serve every device. */
 #define ACCELERATOR_TRAIT_UNREGISTER_WAITS (UINT64_C(1) << 1) /* Releasing may wait for streams. */
 #define ACCELERATOR_TRAIT_MEMLOCK_APPLIES (UINT64_C(1) << 2)  /* RLIMIT_MEMLOCK can limit them. */
 #define ACCELERATOR_TRAIT_LOCK_ONLY (UINT64_C(1) << 3)        /* No device learns of the pages. */
+#define ACCELERATOR_TRAIT_NO_SPLIT (UINT64_C(1) << 4)         /* A buffer is one registration. */
+#define ACCELERATOR_TRAIT_SOFTWARE (UINT64_C(1) << 5)         /* No hardware: chosen only by name. */
 
 /* `flags`. Each is passed only to a device that claims what it needs. */
 #define ACCELERATOR_REGISTER_PORTABLE 1u
@@ -109,12 +111,18 @@ typedef struct accelerator_device_info {
     size_t size;
     uint64_t capabilities;
     uint64_t traits;
-    size_t alignment;        /* Of a registration's start and length, at most a page. 0 means 1. */
+    size_t alignment;        /* Of a registration's start and length, at most 2 MiB. 0 means 1. */
     size_t max_registration; /* The longest single registration, or 0 for no limit. */
     uint64_t total_memory;   /* In bytes, or 0 if unknown. */
     char name[256];
     char pci_id[32]; /* Such as 0000:3b:00.0, or empty. */
+    /* How many can exist at once, or 0 for no limit. Write it only if ACCELERATOR_HAS finds it. */
+    size_t max_registration_count;
 } accelerator_device_info;
+
+/* Whether a struct that the other side allocated is long enough to have `field`. */
+#define ACCELERATOR_HAS(type, pointer, field) \
+    ((pointer)->size >= offsetof(type, field) + sizeof((pointer)->field))
 
 /* The two ends of one copy. */
 typedef struct accelerator_copy {

@@ -74,6 +74,9 @@ pub struct RawDeviceInfo {
     pub name: [c_char; 256],
     /// The PCI address, or nothing.
     pub pci_id: [c_char; 32],
+    /// How many registrations can exist at once, or 0 for no limit. An older loader's struct ends
+    /// before this field.
+    pub max_registration_count: usize,
 }
 
 /// The two ends of one copy.

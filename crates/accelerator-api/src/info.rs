@@ -53,7 +53,7 @@ impl Capabilities {
 }
 
 bitflags::bitflags! {
-    /// How a device's registrations behave.
+    /// What kind of device it is, and how its registrations behave.
     #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Default)]
     pub struct Traits: u64 {
         /// One registration can serve every device of the driver.
@@ -64,6 +64,10 @@ bitflags::bitflags! {
         const MEMLOCK_APPLIES = 1 << 2;
         /// Registering only locks pages in memory: no device learns of them.
         const LOCK_ONLY = 1 << 3;
+        /// A buffer must be one registration, so it is never pinned in chunks.
+        const NO_SPLIT = 1 << 4;
+        /// The device is a program on the host's processors, so it is chosen only by name.
+        const SOFTWARE = 1 << 5;
     }
 }
 
@@ -79,13 +83,15 @@ pub struct DeviceInfo {
     pub total_memory: Option<u64>,
     /// What it offers.
     pub capabilities: Capabilities,
-    /// How its registrations behave.
+    /// What kind it is, and how its registrations behave.
     pub traits: Traits,
     /// What a registration's start and length must be multiples of: a power of two, no more than
-    /// the page size. It is 1 if any range of bytes will do.
+    /// 2 MiB. It is 1 if any range of bytes will do.
     pub alignment: usize,
     /// The longest single registration in bytes, if there is a limit.
     pub max_registration: Option<usize>,
+    /// How many registrations a process can have on the device at once, if there is a limit.
+    pub max_registration_count: Option<usize>,
 }
 
 impl DeviceInfo {
@@ -99,6 +105,7 @@ impl DeviceInfo {
             traits: Traits::empty(),
             alignment: 1,
             max_registration: None,
+            max_registration_count: None,
         }
     }
 }

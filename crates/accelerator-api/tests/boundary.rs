@@ -1,7 +1,9 @@
-//! What may not cross the ABI: a panic one way, and a call that was never claimed the other.
+//! What may not cross the ABI: a panic, a call that was never claimed, and a write past a struct.
 
-use std::ptr::NonNull;
+use std::mem::{offset_of, zeroed};
+use std::ptr::{NonNull, null_mut};
 
+use accelerator_api::abi::RawDeviceInfo;
 use accelerator_api::plugin::{OpenDevice, Plugin};
 use accelerator_api::{
     Capabilities, DeviceInfo, Driver, Error, ErrorKind, EventHandle, HostRange, MemoryHandle,
@@ -37,7 +39,9 @@ unsafe impl Driver for Careless {
             Capabilities::HOST_ALLOC | Capabilities::STREAMS,
             ordinal == 1,
         );
-        Ok(DeviceInfo::new("careless", claims))
+        let mut info = DeviceInfo::new("careless", claims);
+        info.max_registration_count = (ordinal == 1).then_some(7);
+        Ok(info)
     }
 
     fn open(&self, _: u32) -> Result<()> {
@@ -111,4 +115,30 @@ fn safe_code_cannot_pass_a_flag_that_the_device_does_not_claim() {
 fn a_panic_stops_at_the_abi_even_if_its_payload_panics_too() {
     let error = open(1).create_stream().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Panicked);
+}
+
+#[test]
+fn the_largest_number_of_registrations_crosses_the_abi() {
+    assert_eq!(open(0).info().max_registration_count, None);
+    assert_eq!(open(1).info().max_registration_count, Some(7));
+}
+
+#[test]
+fn a_driver_writes_nothing_past_the_end_of_an_older_loaders_struct() {
+    let table = accelerator_api::export::table::<Careless>();
+    // SAFETY: the structs hold only integers, and the calls keep the ABI's rules.
+    let info = unsafe {
+        let (mut driver, mut error) = (null_mut(), zeroed());
+        let mut info: RawDeviceInfo = zeroed();
+        info.size = offset_of!(RawDeviceInfo, max_registration_count);
+        info.max_registration_count = usize::MAX;
+        assert_eq!(table.load.unwrap()(&mut driver, &mut error), 0);
+        assert_eq!(
+            table.device_info.unwrap()(driver, 1, &mut info, &mut error),
+            0
+        );
+        info
+    };
+    assert_ne!(info.capabilities, 0);
+    assert_eq!(info.max_registration_count, usize::MAX);
 }

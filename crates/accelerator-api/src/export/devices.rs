@@ -55,14 +55,23 @@ pub(super) unsafe extern "C" fn device_info<D: Driver>(
     error: *mut RawError,
 ) -> i32 {
     forward!(error, [driver], {
-        let (info, out) = (driver.device_info(ordinal)?, &mut *out);
-        out.capabilities = info.capabilities.bits();
-        out.traits = info.traits.bits();
-        out.alignment = info.alignment;
-        out.max_registration = info.max_registration.unwrap_or(0);
-        out.total_memory = info.total_memory.unwrap_or(0);
-        write_text(&mut out.name, &info.name);
-        write_text(&mut out.pci_id, info.pci_id.as_deref().unwrap_or(""));
+        let info = driver.device_info(ordinal)?;
+        // An older loader's struct is shorter, so ours is filled in and as much as fits is copied.
+        let mut raw = RawDeviceInfo {
+            size: (*out).size,
+            capabilities: info.capabilities.bits(),
+            traits: info.traits.bits(),
+            alignment: info.alignment,
+            max_registration: info.max_registration.unwrap_or(0),
+            total_memory: info.total_memory.unwrap_or(0),
+            name: [0; _],
+            pci_id: [0; _],
+            max_registration_count: info.max_registration_count.unwrap_or(0),
+        };
+        write_text(&mut raw.name, &info.name);
+        write_text(&mut raw.pci_id, info.pci_id.as_deref().unwrap_or(""));
+        let shared = raw.size.min(size_of::<RawDeviceInfo>());
+        out.cast::<u8>().copy_from((&raw const raw).cast(), shared);
     })
 }
 

@@ -202,6 +202,7 @@ impl LoadedDriver {
             traits: Traits::from_bits_truncate(raw.traits),
             alignment: raw.alignment.max(1),
             max_registration: Some(raw.max_registration).filter(|&bytes| bytes != 0),
+            max_registration_count: Some(raw.max_registration_count).filter(|&count| count != 0),
         })
     }
 

@@ -190,7 +190,10 @@ fn agrees(header: &str, old: bool) -> Result<(), String> {
     let (mut facts, sizes) = fields! {
         Loader { size abi_version log }
         RawError { size code code_name call message }
-        RawDeviceInfo { size capabilities traits alignment max_registration total_memory name pci_id }
+        RawDeviceInfo {
+            size capabilities traits alignment max_registration total_memory name pci_id
+            max_registration_count
+        }
         RawCopy { size host len token memory offset }
         Table {
             size abi_version priority load describe device_count device_info open
