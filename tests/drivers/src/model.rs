@@ -406,6 +406,7 @@ unsafe impl Driver for Model {
     }
 
     fn alloc_managed(&self, _: &(), len: usize) -> Result<NonNull<u8>> {
+        assert!(len <= 32 << 20, "so much managed memory can hang a GPU");
         if fault("managed-missing") {
             return Err(Error::unsupported("alloc_managed"));
         }

@@ -160,6 +160,17 @@ impl State {
         regions.iter().for_each(|region| self.check_mapping(region));
     }
 
+    /// Asking for much managed memory can hang a GPU, so it is a violation even if it then fails.
+    fn check_managed_cap(&mut self, len: usize) {
+        let managed = (self.memory.hosts.values()).filter(|region| region.kind == Kind::Managed);
+        let total = managed.fold(len, |total, region| total.saturating_add(region.len));
+        if total > self.settings.managed_cap {
+            self.violate(format!(
+                "{total} bytes of managed memory were asked for, which is past managed_cap"
+            ));
+        }
+    }
+
     /// Nothing is known of Biren's flags, so any but 0 is a guess.
     pub(crate) fn check_flags(&mut self, flags: u32, known: u32) -> Result {
         let guess = flags != 0 && matches!(profile().family, Family::Supa | Family::SupaLegacy);
@@ -264,6 +275,7 @@ pub fn allocate(kind: Kind, len: usize, flags: u32) -> Result<usize> {
     if kind == Kind::Managed {
         require(state.settings.has(Attribute::Managed), Status::NotSupported)?;
         require(flags == 1 || flags == 2, Status::InvalidValue)?;
+        state.check_managed_cap(len);
     }
     state.check_flags(flags, 7)?;
     let host = pages::map(len).ok_or(Status::OutOfMemory)?;

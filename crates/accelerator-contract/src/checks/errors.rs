@@ -14,7 +14,7 @@ use crate::verdict::{Stop, Verdict, ensure};
 group! { errors:
     device_memory [DEVICE_MEMORY] "An impossible device allocation fails as out of memory, and the next one works.",
     host_memory [HOST_ALLOC] "An impossible pinned allocation fails with a fitting kind, and the next one works.",
-    managed_memory [MANAGED] "An impossible managed allocation fails with a fitting kind, and the next one works.",
+    managed_memory [MANAGED DEVICE_MEMORY] "Managed memory can be allocated and copied after a device allocation has failed.",
     inaccessible_page [REGISTER] "A registration refused for its last page leaves nothing pinned, and can be repeated.",
     memlock_limit_met [REGISTER] "A registration refused by RLIMIT_MEMLOCK leaves nothing pinned, and a smaller one works.",
 }
@@ -47,11 +47,9 @@ fn host_memory(rig: &Rig) -> Verdict {
     rig.copies_reach(rig.alloc_host(64 * KIB, flags)?)
 }
 
+/// The failure is not a managed allocation's own, because asking for a large one can hang a GPU.
 fn managed_memory(rig: &Rig) -> Verdict {
-    refused(
-        rig.device.alloc_managed(IMPOSSIBLE),
-        &[OutOfMemory, InvalidValue],
-    )?;
+    refused(rig.device.alloc_device(IMPOSSIBLE), &[OutOfMemory])?;
     rig.copies_reach(rig.alloc_managed(64 * KIB)?)
 }
 

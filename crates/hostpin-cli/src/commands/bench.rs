@@ -19,7 +19,7 @@ use race::Table;
 use report::{Measured, Report};
 use serde::Serialize;
 
-use super::DriverArg;
+use super::{DriverArg, MOST_MANAGED};
 use crate::failure::{Failure, Result};
 use crate::output::{self, Output};
 use crate::subject::Subject;
@@ -111,6 +111,9 @@ impl Group {
             Self::Unified | Self::Bandwidth => (accelerator.pin_limit()?, 4),
             Self::Staging => (budget, 4),
         };
+        if self == Self::Unified && limit / buffers > MOST_MANAGED {
+            return Ok((MOST_MANAGED, "more managed memory can hang a GPU".into()));
+        }
         let name = if limit < budget {
             "RLIMIT_MEMLOCK"
         } else {

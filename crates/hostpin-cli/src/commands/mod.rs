@@ -17,6 +17,10 @@ use hostpin::Accelerator;
 use crate::failure::{Failure, Result};
 use crate::output::Output;
 
+/// The largest buffer of managed memory that a subcommand asks for, whatever size it is given.
+/// None holds more than three. The budget does not cover such memory, and too much can hang a GPU.
+const MOST_MANAGED: u64 = 16 << 20;
+
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
     /// Pin a file's bytes, copy them to the device and back, and verify them

@@ -38,6 +38,17 @@ fn every_arm_runs_on_a_simulator_and_leaves_nothing_behind() {
 }
 
 #[test]
+fn no_size_makes_it_ask_for_much_managed_memory() {
+    let arguments = ["bench", "unified", "--repeats", "1", "--size", "1GiB"];
+    let mut command = on_simulator(Vendor::Cuda, &arguments);
+    let (json, errors) = report(command.env("HOSTPIN_CONF", "budget:1GiB"), 0);
+    assert_eq!(errors, "", "the simulator counts a violation past 64 MiB");
+    let result = &json["results"][0];
+    assert_eq!(result["bytes"], 16 << 20);
+    assert!(result["note"].as_str().unwrap().contains("managed memory"));
+}
+
+#[test]
 fn time_in_the_driver_is_on_every_arms_clock() {
     let mut command = on_simulator(Vendor::Cuda, &SMALL);
     let (json, _) = report(

@@ -264,6 +264,13 @@ fn unified_memory_verifies_whole_and_in_pieces() {
 }
 
 #[test]
+fn managed_memory_stays_small_whatever_the_input() {
+    let arguments = ["roundtrip", "--size", "70MB", "--memory", "managed"];
+    let json = quiet(&mut on_simulator(Vendor::Cuda, &arguments), 70_000_000);
+    assert_eq!(json["pieces"], 5);
+}
+
+#[test]
 fn a_driver_without_a_kind_of_memory_refuses_it() {
     for memory in ["host-mapped", "managed"] {
         let (_, errors) = report(&mut roundtrip(&["--size", "1MB", "--memory", memory]), 1);

@@ -119,6 +119,20 @@ fn cuda_registers_read_only_memory_with_the_flag_only_where_it_is_known() {
 }
 
 #[test]
+fn asking_for_much_managed_memory_is_a_violation_unless_it_is_allowed() {
+    on_each(&CUDA_AND_ROCM, "", |sim| {
+        let device = open(sim, 0);
+        let violations = |len| {
+            let _ = device.alloc_managed(len);
+            sim.take_violations().len()
+        };
+        assert_eq!([1 << 60, 64 << 20, 1].map(violations), [1, 0, 1]);
+        sim.set("managed_cap:1GiB,report_leaks:0");
+        assert_eq!(violations(128 << 20), 0);
+    });
+}
+
+#[test]
 fn managed_memory_takes_copies_advice_and_prefetches() {
     on_each(&CUDA_AND_ROCM, "devices:2", |sim| unsafe {
         let bench = Bench::new(open(sim, 1));

@@ -2,6 +2,8 @@
 
 use hostpin::{Accelerator, MemoryKind, Result};
 
+use crate::commands::MOST_MANAGED;
+
 /// The most that one copy moves, and so all the device memory that a round trip needs.
 const WINDOW: u64 = 64 << 20;
 /// The least room that must be left for a window, or else pieces are quicker.
@@ -33,7 +35,10 @@ impl Room {
         let (info, in_place) = (accelerator.info(), kind != MemoryKind::Pinned);
         // A device address covers one registration.
         let registration = info.max_registration.filter(|_| in_place);
-        let most_buffer = registration.map_or(u64::MAX, |max| max as u64);
+        let mut most_buffer = registration.map_or(u64::MAX, |max| max as u64);
+        if kind == MemoryKind::Managed {
+            most_buffer = most_buffer.min(MOST_MANAGED);
+        }
         let half_the_device = info
             .total_memory
             .map_or(WINDOW, |total| (total / 2).max(GRAIN));
