@@ -188,7 +188,7 @@ impl<T: Copy> In<T> {
 
 impl In<u8> {
     /// The text up to its NUL.
-    pub(crate) fn text(self) -> String {
+    pub fn text(self) -> String {
         let bytes = (0..).map_while(|index| self.at(index).ok().filter(|&byte| byte != 0));
         String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
     }

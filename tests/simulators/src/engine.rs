@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::memory::{self, Kind, Region};
 use crate::profile::require;
@@ -56,6 +56,8 @@ pub(crate) enum Work {
     Copy(Transfer),
     Record(usize),
     Wait(Position),
+    /// A kernel that only takes time.
+    Pause(Duration),
     Nothing,
 }
 
@@ -101,7 +103,7 @@ fn run() {
                         state = perform(state, transfer).unwrap_or_else(|_| state::lock());
                     }
                     Work::Record(event) => state.streams.stamp(event),
-                    Work::Wait(_) | Work::Nothing => {}
+                    Work::Wait(_) | Work::Pause(_) | Work::Nothing => {}
                 }
                 state.streams.complete(stream);
                 state::notify();

@@ -5,9 +5,10 @@
 //! status; those that return a handle give 0 on failure.
 
 use std::cell::Cell;
+use std::time::Duration;
 
 use crate::copy::{self, Direction};
-use crate::engine::{self, End, Transfer};
+use crate::engine::{self, End, Transfer, Work};
 use crate::memory::{self, Kind};
 use crate::{Result, call, capture, device, state, stream};
 
@@ -47,12 +48,28 @@ exports! { call::finish, i32;
     hostpin_sim_synchronize(handle) => stream::synchronize(handle);
     hostpin_sim_begin_capture(handle) => capture::begin(handle);
     hostpin_sim_replay(graph, handle) => capture::replay(graph, handle);
+    hostpin_sim_occupy(handle, microseconds) => occupy(handle, microseconds);
 }
 
 exports! { Result::unwrap_or_default, usize;
     hostpin_sim_create_stream() => stream::create(0);
     hostpin_sim_alloc_device(len) => memory::allocate(Kind::Device, len, 0);
     hostpin_sim_end_capture(handle) => capture::end(handle);
+    hostpin_sim_capture_of(handle) => capture_of(handle);
+}
+
+/// Queues a kernel that keeps the stream busy, and does nothing else.
+fn occupy(stream: usize, microseconds: usize) -> Result {
+    let mut state = state::lock();
+    let key = state.stream_key(stream, device::needed)?;
+    state.submit(key, Work::Pause(Duration::from_micros(microseconds as u64)))
+}
+
+/// The handle of the capture that the stream began or joined, or 0.
+fn capture_of(stream: usize) -> Result<usize> {
+    let mut state = state::lock();
+    let key = state.stream_key(stream, device::needed)?;
+    Ok(state.streams.get(key).capture.unwrap_or(0))
 }
 
 /// Reads or writes at a device address at once, as a kernel would.

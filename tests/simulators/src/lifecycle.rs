@@ -16,6 +16,7 @@ static EXITED: AtomicBool = AtomicBool::new(false);
 pub fn install(profile: &'static Profile, calls: &'static [&'static Call]) {
     INSTALLED.get_or_init(|| (profile, calls));
     settings::VERSION.store(profile.version, SeqCst);
+    state::lock().settings.pin_cap = crate::pages::installed_bytes();
     if let Err(setting) = settings::apply(&std::env::var("HOSTPIN_SIM").unwrap_or_default()) {
         abort(&format!("HOSTPIN_SIM: cannot understand `{setting}`"));
     }

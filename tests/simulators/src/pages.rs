@@ -12,6 +12,12 @@ pub(crate) fn size() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
+/// The size of the machine's memory.
+pub(crate) fn installed_bytes() -> usize {
+    // SAFETY: `sysconf` takes no pointer.
+    size() * unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as usize }
+}
+
 fn covering(address: usize, len: usize) -> Range<usize> {
     address - address % size()..(address + len).next_multiple_of(size())
 }

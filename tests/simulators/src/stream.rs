@@ -38,7 +38,7 @@ pub(crate) struct Stream {
     /// The work that has not finished. The first may be running.
     queue: VecDeque<Work>,
     completed: usize,
-    /// When the first, a delayed copy, may start.
+    /// When the first, a delayed copy or a pause, may run.
     due: Option<Instant>,
 }
 
@@ -144,12 +144,13 @@ impl Streams {
         last: usize,
         delay: Duration,
     ) -> std::result::Result<(usize, Work), Option<Instant>> {
-        if !delay.is_zero() {
-            let at_copy =
-                |s: &&mut Stream| !s.held && matches!(s.queue.front(), Some(Work::Copy(_)));
-            for stream in self.all.values_mut().filter(at_copy) {
-                stream.due.get_or_insert_with(|| Instant::now() + delay);
-            }
+        for stream in self.all.values_mut().filter(|stream| !stream.held) {
+            let time = match stream.queue.front() {
+                Some(Work::Copy(_)) if !delay.is_zero() => delay,
+                Some(&Work::Pause(time)) => time,
+                _ => continue,
+            };
+            stream.due.get_or_insert_with(|| Instant::now() + time);
         }
         let mut soonest = None;
         for (&key, stream) in self.all.range(last + 1..).chain(self.all.range(..=last)) {

@@ -1,5 +1,7 @@
 //! A stand-in for NVIDIA's `libcuda.so.1`, with what hostpin and cudarc's safe layer call.
 
+mod lookup;
+
 use std::ffi::c_char;
 
 use simulator_core::copy::{self, Direction};
