@@ -26,55 +26,37 @@
 //! Safe code cannot cause a use after free or a race with a copy. A [`Transfer`] owns its buffers,
 //! and a call that fails gives them back in a [`Failed`].
 
-mod accelerator;
-mod budget;
-mod config;
+mod base;
 pub mod doctor;
 mod driver;
-mod error;
-mod failed;
-mod fence;
+mod lifetime;
 mod memory;
 #[cfg(doctest)]
 mod misuse;
 pub mod offload;
-mod os;
-mod pageable;
 mod pin;
-mod policy;
 mod pool;
-mod pressure;
-mod process;
-mod registry;
-mod size;
-mod state;
 mod stats;
-mod sync;
-mod system;
-mod tag;
 mod transfer;
 
-pub use accelerator::{Accelerator, AddressInfo};
 pub use accelerator_api::{Advice, Capabilities, DeviceInfo, Location, Traits};
+pub use base::config::{config, configure};
+pub use base::{
+    Config, Error, ErrorKind, Failed, MemoryKind, Numa, PinState, Policy, Reason, Result, Tag,
+    format_size, parse_size,
+};
 pub use bytemuck::Pod;
-pub use config::{Config, Numa, config, configure};
-pub use driver::{DriverInfo, DriverSource, add_driver, drivers};
-pub use error::{Error, ErrorKind, Result};
-pub use failed::Failed;
-pub use fence::Fence;
+pub use driver::{Accelerator, AddressInfo, DriverInfo, DriverSource, add_driver, drivers};
+pub use lifetime::Fence;
 pub use memory::{
     Backing, DeviceView, HostView, Owner, Region, Registered, Unified, unlink_shared,
 };
+pub use pin::pressure::trim;
 pub use pin::{Chunk, PinOptions, Progress};
-pub use policy::Policy;
 pub use pool::{AllocOptions, Buffer, Pool, PoolOptions};
-pub use pressure::trim;
-pub use size::{format_size, parse_size};
-pub use state::{MemoryKind, PinState, Reason};
 pub use stats::{
     BudgetStats, DriverStats, Gauge, PageableStats, PoolStats, Stats, reset_peaks, stats,
 };
-pub use tag::Tag;
 pub use transfer::{
     BorrowedDevice, BorrowedHost, DeviceBuffer, DeviceMemory, DeviceSpan, Event, HostMemory, Part,
     Stream, StreamFence, Transfer, release_captured,

@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use crate::base::{Reason, Result, process};
 use crate::driver::opened_devices;
-use crate::{Reason, Result, budget, fence, pageable, pool, process};
+use crate::lifetime::fence;
+use crate::pin::{budget, pageable};
+use crate::pool;
 
 /// A number of bytes, now and at its highest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize)]

@@ -11,7 +11,7 @@ mod class;
 mod latch;
 #[path = "../../../crates/hostpin/src/pool/ledger.rs"]
 mod ledger;
-#[path = "../../../crates/hostpin/src/fence/waitlist.rs"]
+#[path = "../../../crates/hostpin/src/lifetime/waitlist.rs"]
 mod waitlist;
 
 use std::sync::Arc;

@@ -2,9 +2,9 @@
 
 use super::Need;
 use super::limits::Limits;
-use crate::budget::DEFAULT_PERCENT;
-use crate::format_size;
-use crate::system::{Container, System};
+use crate::base::format_size;
+use crate::base::system::{Container, System};
+use crate::pin::budget::DEFAULT_PERCENT;
 
 pub(super) fn judge(
     bytes: u64,

@@ -3,12 +3,16 @@
 use accelerator_api::{Capabilities, DeviceInfo};
 
 use super::{Device, Driver, Requirement};
-use crate::system::System;
-use crate::{Accelerator, DriverInfo, Error, Result};
+use crate::base::system::System;
+use crate::base::{Error, Result};
+use crate::driver::{Accelerator, DriverInfo};
 
 pub(super) fn survey(system: &System, chosen: Option<Accelerator>) -> Result<Vec<Driver>> {
     let describe = |driver| describe(driver, system, chosen);
-    Ok(crate::drivers()?.into_iter().map(describe).collect())
+    Ok(crate::driver::drivers()?
+        .into_iter()
+        .map(describe)
+        .collect())
 }
 
 fn describe(driver: DriverInfo, system: &System, chosen: Option<Accelerator>) -> Driver {

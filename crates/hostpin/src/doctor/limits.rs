@@ -4,9 +4,10 @@ use accelerator_api::Traits;
 use rustix::process::{Resource, getrlimit};
 
 use super::Limit;
-use crate::budget::Share;
-use crate::system::{self, System};
-use crate::{Accelerator, Config, format_size};
+use crate::base::system::{self, System};
+use crate::base::{Config, format_size};
+use crate::driver::Accelerator;
+use crate::pin::budget::Share;
 
 pub(super) struct Limits {
     /// `MemTotal` and the cgroups' limits.

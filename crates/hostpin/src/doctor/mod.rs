@@ -22,11 +22,12 @@ use std::time::Instant;
 use accelerator_api::Capabilities;
 pub use report::{Device, Driver, HugePages, Limit, Machine, Need, Report, Requirement, Trial};
 
-use crate::system::{self, System, page_size};
-use crate::{
-    Accelerator, Backing, Config, Error, ErrorKind, PinOptions, PinState, Policy, PoolOptions,
-    Result,
-};
+use crate::base::system::{self, System, page_size};
+use crate::base::{Config, Error, ErrorKind, PinState, Policy, Result};
+use crate::driver::Accelerator;
+use crate::memory::Backing;
+use crate::pin::PinOptions;
+use crate::pool::PoolOptions;
 use limits::Limits;
 
 /// Two huge pages on most machines, and within the usual `RLIMIT_MEMLOCK`.
@@ -69,7 +70,7 @@ impl Options {
 /// Only for malformed settings or options, or in a forked child. A driver that does not work is a
 /// finding in the report.
 pub fn examine(options: &Options) -> Result<Report> {
-    let settings = crate::config()?;
+    let settings = crate::base::config::config()?;
     let (ranks, ranks_source) = match options.ranks {
         Some(0) => return Err(Error::invalid("ranks: must be at least 1")),
         Some(ranks) => (ranks, Some("as asked")),
@@ -114,7 +115,7 @@ pub fn examine(options: &Options) -> Result<Report> {
 /// The bytes of memory that the process could still get: the least of `MemAvailable` and the room in
 /// its cgroups, if any can be read. It starts no driver.
 pub fn available_bytes() -> Result<Option<u64>> {
-    let available = System::of(&crate::config()?).available();
+    let available = System::of(&crate::base::config::config()?).available();
     Ok(available.map(|limit| limit.bytes))
 }
 
@@ -136,7 +137,7 @@ fn obstacle(
 
 fn try_pinning(accelerator: Accelerator) -> (Trial, Option<Error>) {
     let page = page_size() as u64;
-    let pinned = crate::budget::stats().map_or(0, |budget| budget.pinned.current);
+    let pinned = crate::pin::budget::stats().map_or(0, |budget| budget.pinned.current);
     let room = accelerator.pin_limit().unwrap_or(0).saturating_sub(pinned);
     let bytes = (room.min(TRIAL_BYTES) / page).max(1) * page;
     let mut trial = Trial {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::Config;
+use crate::base::Config;
 
 /// What [`examine`](super::examine) found. It displays as one screen of text.
 #[derive(Debug, Clone, PartialEq, Serialize)]

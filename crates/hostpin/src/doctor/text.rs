@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{Device, Driver, HugePages, Limit, Machine, Need, Report, Requirement, Trial};
-use crate::format_size;
+use crate::base::format_size;
 
 /// Lines are broken to fit this many columns, where they have a space to break at.
 const WIDTH: usize = 100;

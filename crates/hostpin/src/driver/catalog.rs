@@ -10,9 +10,9 @@ use accelerator_api::plugin::{LoadedDriver, Plugin};
 
 use super::Device;
 use super::builtin::BUILT_IN;
-use crate::process::{self, lock, vendor_call};
-use crate::registry::Registry;
-use crate::{Error, ErrorKind, Result};
+use crate::base::process::{self, lock, vendor_call};
+use crate::base::{Error, ErrorKind, Result};
+use crate::pin::registry::Registry;
 
 /// Where a driver came from.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -7,12 +7,13 @@ use accelerator_api::plugin::OpenDevice;
 use accelerator_api::{Capabilities, DeviceInfo, EventHandle, RegisterFlags, Traits};
 
 use super::Driver;
-use crate::os::background::Background;
-use crate::os::mapping::Nodes;
-use crate::process::{lock, vendor_call};
-use crate::system::{System, page_size};
+use crate::base::os::background::Background;
+use crate::base::os::mapping::Nodes;
+use crate::base::process::{lock, vendor_call};
+use crate::base::system::{System, page_size};
+use crate::base::{Config, Error, ErrorKind, Numa, Result, config};
+use crate::pool::Pool;
 use crate::transfer::Rings;
-use crate::{Config, Error, ErrorKind, Numa, Pool, Result, config};
 
 static OPENED: Mutex<Vec<&'static Device>> = Mutex::new(Vec::new());
 

@@ -1,10 +1,12 @@
 //! Finding drivers, choosing one, and opening its devices. Whatever is opened lives for ever.
 
+mod accelerator;
 mod builtin;
 mod catalog;
 mod device;
 mod select;
 
+pub use accelerator::{Accelerator, AddressInfo};
 pub(crate) use catalog::Driver;
 pub use catalog::{DriverInfo, DriverSource, add_driver, drivers};
 pub(crate) use device::{Device, opened_devices};

@@ -7,8 +7,8 @@ use accelerator_api::Capabilities;
 
 use super::builtin::deepspeed_names;
 use super::{Device, Driver};
-use crate::process::{self, vendor_call};
-use crate::{Error, ErrorKind, Result, config};
+use crate::base::process::{self, vendor_call};
+use crate::base::{Error, ErrorKind, Result, config};
 
 /// The device that `NAME` or `NAME:DEVICE` means.
 pub(crate) fn named(choice: &str) -> Result<&'static Device> {

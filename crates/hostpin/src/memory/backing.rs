@@ -8,12 +8,13 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::shm;
 
-use crate::os::mapping::Mapping;
-use crate::os::populate::{Fill, reserve_error};
-use crate::os::{round_up, size};
+use crate::base::os::mapping::Mapping;
+use crate::base::os::populate::{Fill, reserve_error};
+use crate::base::os::{round_up, size};
+use crate::base::system::System;
+use crate::base::{Config, Error, Result};
 use crate::pin::Source;
-use crate::system::System;
-use crate::{Config, Error, Result, pressure};
+use crate::pin::pressure;
 
 /// What a [`Region`](crate::Region) is made of. Lengths are in bytes, and new memory holds zeros.
 #[derive(Debug)]

@@ -1,9 +1,11 @@
 //! The raw pair, for frameworks that keep track of their own memory.
 
-use crate::os::host_range;
+use crate::base::os::host_range;
+use crate::base::process::{self, lock};
+use crate::base::{Error, ErrorKind, PinState, Result};
+use crate::driver::Accelerator;
+use crate::pin::PinOptions;
 use crate::pin::{Job, Pin, Source};
-use crate::process::{self, lock};
-use crate::{Accelerator, Error, ErrorKind, PinOptions, PinState, Result};
 
 impl Accelerator {
     /// Pins the `len` bytes at `start`, and leaves their contents alone.

@@ -9,15 +9,16 @@ use std::os::unix::fs::FileExt;
 use std::{fmt, ptr, slice};
 
 use super::backing::{Backing, Opened, unlink_shared};
-use crate::os::mapping::advise;
-use crate::os::{between, host_range};
+use crate::base::os::mapping::advise;
+use crate::base::os::{between, host_range};
+use crate::base::{Error, Failed, PinState, Result, config, process};
+use crate::driver::Accelerator;
+use crate::lifetime::Fence;
+use crate::pin::registry::Keep;
+use crate::pin::{Chunk, PinOptions};
 use crate::pin::{Job, Pinned, Source};
-use crate::registry::Keep;
+use crate::transfer::HostMemory;
 use crate::transfer::{HostSpan, Span};
-use crate::{
-    Accelerator, Chunk, Error, Failed, Fence, HostMemory, PinOptions, PinState, Result, config,
-    process,
-};
 
 /// A range of bytes that is pinned as a whole, outside the pools.
 pub struct Region {

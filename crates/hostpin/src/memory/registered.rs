@@ -5,10 +5,14 @@ use std::{fmt, slice};
 
 use bytemuck::Pod;
 
-use crate::os::host_range;
+use crate::base::os::host_range;
+use crate::base::{Error, Failed, PinState, process};
+use crate::driver::Accelerator;
+use crate::lifetime::Fence;
+use crate::pin::PinOptions;
 use crate::pin::{Job, Pinned, Source};
+use crate::transfer::HostMemory;
 use crate::transfer::{HostSpan, Span};
-use crate::{Accelerator, Error, Failed, Fence, HostMemory, PinOptions, PinState, process};
 
 mod sealed {
     pub trait Sealed<T>: Sized {

@@ -9,18 +9,19 @@ use accelerator_api::{Advice, Capabilities, HostRange, Location};
 use bytemuck::Pod;
 
 use super::registered::pin_in_place;
-use crate::budget::Headroom;
+use crate::base::os::mapping::{Mapping, advise};
+use crate::base::os::{self, between, bytes_of};
+use crate::base::process::{self, lock};
+use crate::base::{Error, Failed, MemoryKind, PinState, Reason, Result, config};
+use crate::driver::Accelerator;
 use crate::driver::Device;
-use crate::os::mapping::{Mapping, advise};
-use crate::os::{self, between, bytes_of};
-use crate::pageable::{Excuse, Pageable};
+use crate::memory::Owner;
+use crate::pin::budget::Headroom;
+use crate::pin::pageable::{Excuse, Pageable};
+use crate::pin::registry::Keep;
 use crate::pin::{Job, Pin, Pinned, Source};
-use crate::process::{self, lock};
-use crate::registry::Keep;
-use crate::{
-    Accelerator, Error, Failed, MemoryKind, Owner, PinOptions, PinState, Reason, Result, Stream,
-    config, pressure,
-};
+use crate::pin::{PinOptions, pressure};
+use crate::transfer::Stream;
 
 /// Memory that kernels address in place. Clones share it, and it lives until the last clone or
 /// view is gone.

@@ -10,12 +10,13 @@ use bytemuck::Pod;
 
 use super::Unified;
 use super::unified::Shared;
-use crate::fence::{self, Pending};
+use crate::base::{Error, ErrorKind, MemoryKind, Result, process};
+use crate::driver::Accelerator;
+use crate::lifetime::Fence;
+use crate::lifetime::fence::{self, Pending};
+use crate::pin::{Chunk, pressure};
+use crate::transfer::{DeviceMemory, DeviceSpan, HostMemory};
 use crate::transfer::{HostSpan, Span};
-use crate::{
-    Accelerator, Chunk, DeviceMemory, DeviceSpan, Error, ErrorKind, Fence, HostMemory, MemoryKind,
-    Result, pressure, process,
-};
 
 const HOST: isize = -1;
 

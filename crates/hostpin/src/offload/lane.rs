@@ -8,8 +8,10 @@ use std::time::Instant;
 
 use super::CopyStats;
 use super::memory::Source;
-use crate::process::lock;
-use crate::{Fence, Result, Stream, StreamFence};
+use crate::base::Result;
+use crate::base::process::lock;
+use crate::lifetime::Fence;
+use crate::transfer::{Stream, StreamFence};
 
 pub(super) struct Lane {
     pub(super) stream: Stream,

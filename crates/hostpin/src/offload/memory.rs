@@ -5,8 +5,8 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::process::lock;
-use crate::{DeviceMemory, DeviceSpan};
+use crate::base::process::lock;
+use crate::transfer::{DeviceMemory, DeviceSpan};
 
 pub(super) struct Lent<D> {
     span: DeviceSpan,

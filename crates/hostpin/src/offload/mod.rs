@@ -33,11 +33,13 @@ pub use options::Options;
 use serde::Serialize;
 pub use ticket::{Place, Ticket};
 
-use crate::process::{self, lock};
-use crate::{
-    Accelerator, AllocOptions, Buffer, DeviceMemory, Error, Failed, Gauge, Policy, Pool,
-    PoolOptions, PoolStats, Result, Stream, Tag, fence,
-};
+use crate::base::process::{self, lock};
+use crate::base::{Error, Failed, Policy, Result, Tag};
+use crate::driver::Accelerator;
+use crate::lifetime::fence;
+use crate::pool::{AllocOptions, Buffer, Pool, PoolOptions};
+use crate::stats::{Gauge, PoolStats};
+use crate::transfer::{DeviceMemory, Stream};
 
 /// Offloads one device's memory through two streams of its own, one for each direction, and a pool
 /// of its own. Clones name the same engine, and any thread may use it.
@@ -148,7 +150,7 @@ impl Engine {
         let (room, host) = match prepared {
             Ok(prepared) => prepared,
             Err(error) => {
-                let tried = format!("cannot offload {}", crate::os::size(span.len()));
+                let tried = format!("cannot offload {}", crate::base::os::size(span.len()));
                 return Err(Failed::new(error.context(tried), memory));
             }
         };

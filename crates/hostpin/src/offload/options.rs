@@ -115,6 +115,6 @@ impl Visitor<'_> for Size {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<u64, E> {
-        crate::parse_size(text).map_err(E::custom)
+        crate::base::parse_size(text).map_err(E::custom)
     }
 }

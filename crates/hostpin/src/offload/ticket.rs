@@ -8,10 +8,11 @@ use serde::Serialize;
 
 use super::Engine;
 use super::memory::Lent;
-use crate::process::{self, lock};
-use crate::{
-    Buffer, DeviceBuffer, DeviceMemory, Error, Failed, Fence, PinState, Result, Stream, Transfer,
-};
+use crate::base::process::{self, lock};
+use crate::base::{Error, Failed, PinState, Result};
+use crate::lifetime::Fence;
+use crate::pool::Buffer;
+use crate::transfer::{DeviceBuffer, DeviceMemory, Stream, Transfer};
 
 /// Where a [`Ticket`]'s data is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
@@ -191,7 +192,7 @@ impl<D: DeviceMemory> Ticket<D> {
             self.wait()?;
         }
         if let Stage::Host(host) = &self.stage {
-            let tried = || format!("cannot prefetch {}", crate::os::size(self.len));
+            let tried = || format!("cannot prefetch {}", crate::base::os::size(self.len));
             self.stage = (self.start_return(host, stream, allocate))
                 .map_err(|error| error.context(tried()))?;
         }

@@ -10,17 +10,18 @@ use std::sync::Arc;
 use accelerator_api::{Capabilities, HostRange, RegisterFlags, Traits};
 
 use super::{Pin, PinOptions, Progress};
-use crate::budget::{self, Charge, Demand, Headroom};
+use crate::base::os::inspect::{self, Nature};
+use crate::base::os::mapping::advise;
+use crate::base::os::populate::{Fill, Populating, populate};
+use crate::base::os::{self, pages_of};
+use crate::base::system::{huge_page_size, page_size};
+use crate::base::{Config, Error, ErrorKind, Policy, Result, Tag, config, process};
 use crate::driver::Device;
-use crate::os::inspect::{self, Nature};
-use crate::os::mapping::advise;
-use crate::os::populate::{Fill, Populating, populate};
-use crate::os::{self, pages_of};
-use crate::pageable::{Excuse, Pageable};
-use crate::registry::plan::{Plan, Rules, plan};
-use crate::registry::{Claim, Found, Lease};
-use crate::system::{huge_page_size, page_size};
-use crate::{Config, Error, ErrorKind, Policy, Result, Tag, config, pressure, process};
+use crate::pin::budget::{self, Charge, Demand, Headroom};
+use crate::pin::pageable::{Excuse, Pageable};
+use crate::pin::pressure;
+use crate::pin::registry::plan::{Plan, Rules, plan};
+use crate::pin::registry::{Claim, Found, Lease};
 
 /// Where the range comes from.
 #[derive(Debug, Clone, Copy)]

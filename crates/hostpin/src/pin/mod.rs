@@ -1,7 +1,11 @@
 //! Pins a range, or leaves it pageable as the policy says, and keeps the memory alive meanwhile.
 
+pub(crate) mod budget;
 mod job;
 mod options;
+pub(crate) mod pageable;
+pub(crate) mod pressure;
+pub(crate) mod registry;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,12 +14,13 @@ use accelerator_api::{HostRange, RegisterFlags};
 pub(crate) use job::{Job, Refusal, Source};
 pub use options::{PinOptions, Progress};
 
+use crate::base::{Error, ErrorKind, Failed, PinState, Reason, Result, process};
 use crate::driver::Device;
-use crate::fence::{self, Pending};
-use crate::pageable::Pageable;
-use crate::registry::{Keep, Lease};
+use crate::lifetime::Fence;
+use crate::lifetime::fence::{self, Pending};
+use crate::pin::pageable::Pageable;
+use crate::pin::registry::{Keep, Lease};
 use crate::transfer::{HostSpan, Route};
-use crate::{Error, ErrorKind, Failed, Fence, PinState, Reason, Result, process};
 
 /// One registration's part of some memory.
 #[derive(Debug, Clone, PartialEq, Eq)]

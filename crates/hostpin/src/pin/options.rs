@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use crate::base::os::mapping::Placement;
+use crate::base::{Config, Numa, Policy, Tag};
 use crate::driver::Device;
-use crate::os::mapping::Placement;
-use crate::{Config, Numa, Policy, Tag};
 
 /// How far the pinning of a range has come, in bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

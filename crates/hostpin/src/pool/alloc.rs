@@ -11,12 +11,13 @@ use super::local::with_own_or_new;
 use super::slab::Role;
 use super::state::{Leaving, Search, State};
 use super::{AllocOptions, Shared, trace};
-use crate::fence::{self, Pending};
-use crate::os::round_up;
-use crate::pageable::Excuse;
-use crate::pressure::{self, PATIENCE};
-use crate::process::{self, lock};
-use crate::{Config, Error, ErrorKind, Policy, Result, Tag, budget, config};
+use crate::base::os::round_up;
+use crate::base::process::{self, lock};
+use crate::base::{Config, Error, ErrorKind, Policy, Result, Tag, config};
+use crate::lifetime::fence::{self, Pending};
+use crate::pin::budget;
+use crate::pin::pageable::Excuse;
+use crate::pin::pressure::{self, PATIENCE};
 
 #[derive(Debug, Clone, Copy)]
 struct Request {
@@ -317,14 +318,17 @@ impl Shared {
         let config = config::current()?;
         let policy = self.options.pin.policy.unwrap_or(config.pin);
         let largest = self.device.info().max_registration.unwrap_or(usize::MAX)
-            & !(crate::system::page_size() - 1);
+            & !(crate::base::system::page_size() - 1);
         let mut slabs = Vec::new();
         let mut left = if policy == Policy::Never { 0 } else { bytes };
         while left > 0 {
             let len = left.min(largest);
             let slab = pressure::retrying(|| self.pin_slab(len, len, 1, Role::Reserved, &config));
             slabs.push(slab.map_err(|error| {
-                error.context(format_args!("cannot reserve {}", crate::os::size(bytes)))
+                error.context(format_args!(
+                    "cannot reserve {}",
+                    crate::base::os::size(bytes)
+                ))
             })?);
             left -= len;
         }

@@ -6,11 +6,11 @@ use super::arena::{RangeId, Taken};
 use super::class::Size;
 use super::slab::Loose;
 use super::{Shared, local, trace};
-use crate::Tag;
-use crate::fence::{self, Pending};
-use crate::os::between;
-use crate::process::{self, lock};
-use crate::registry::Entry;
+use crate::base::Tag;
+use crate::base::os::between;
+use crate::base::process::{self, lock};
+use crate::lifetime::fence::{self, Pending};
+use crate::pin::registry::Entry;
 
 pub(super) struct Block {
     pub(super) start: usize,

@@ -8,8 +8,10 @@ use std::{fmt, ptr, slice};
 use bytemuck::Pod;
 
 use super::block::{Block, Home};
+use crate::base::{Error, PinState, Reason};
+use crate::lifetime::Fence;
+use crate::transfer::HostMemory;
 use crate::transfer::{HostSpan, Route, Span};
-use crate::{Error, Fence, HostMemory, PinState, Reason};
 
 /// Elements from a [`Pool`](crate::Pool). It derefs to a slice, and goes back to the pool when it
 /// is dropped, on any thread.

@@ -7,7 +7,7 @@ use super::block::{Block, Place};
 use super::class::{CLASSES, Size, capacity_for, small_class};
 use super::latch::Latch;
 use super::ledger::Ledger;
-use crate::Tag;
+use crate::base::Tag;
 
 const MOST_SMALL_BYTES: usize = 1 << 20;
 const MOST_IN_CLASS: usize = 256;

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::Ordering;
 
-use crate::sync::{AtomicBool, UnsafeCell, back_off};
+use crate::base::sync::{AtomicBool, UnsafeCell, back_off};
 
 #[derive(Default)]
 pub(super) struct Latch<T> {

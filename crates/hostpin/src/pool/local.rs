@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use super::Shared;
 use super::block::Block;
 use super::cache::Cache;
-use crate::{Tag, process};
+use crate::base::{Tag, process};
 
 /// This thread's cache in one pool.
 struct Local {

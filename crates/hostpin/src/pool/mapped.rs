@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::Gauge;
-use crate::process::{self, lock};
+use crate::base::process::{self, lock};
+use crate::stats::Gauge;
 
 /// What a pool has mapped. It has a lock of its own, since memory is unmapped on any thread.
 #[derive(Debug, Clone, Copy, Default)]

@@ -29,10 +29,14 @@ use mapped::Mapped;
 pub use options::{AllocOptions, PoolOptions};
 use state::{Leaving, State};
 
+use crate::base::os::bytes_of;
+use crate::base::process::{self, lock};
+use crate::base::{Error, Policy, Result, Tag, config};
+use crate::driver::Accelerator;
 use crate::driver::Device;
-use crate::os::bytes_of;
-use crate::process::{self, lock};
-use crate::{Accelerator, Error, Policy, PoolStats, Result, Tag, config, fence, pressure};
+use crate::lifetime::fence;
+use crate::pin::pressure;
+use crate::stats::PoolStats;
 
 static POOLS: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
 

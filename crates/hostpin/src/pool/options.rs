@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::{Numa, PinOptions, Policy, Tag};
+use crate::base::{Numa, Policy, Tag};
+use crate::pin::PinOptions;
 
 /// How one buffer is allocated.
 #[derive(Debug, Clone, Copy, Default)]

@@ -6,14 +6,15 @@ use accelerator_api::{Capabilities, HostRange};
 
 use super::Shared;
 use super::mapped::Held;
-use crate::budget::{Charge, Demand, Headroom};
-use crate::os::mapping::Mapping;
-use crate::os::round_up;
-use crate::pageable::{Excuse, Pageable};
+use crate::base::os::mapping::Mapping;
+use crate::base::os::round_up;
+use crate::base::system::page_size;
+use crate::base::{Config, ErrorKind, Result};
+use crate::pin::PinOptions;
+use crate::pin::budget::{Charge, Demand, Headroom};
+use crate::pin::pageable::{Excuse, Pageable};
+use crate::pin::registry::{Claim, Keep, Lease};
 use crate::pin::{Job, Pin, Refusal, Source};
-use crate::registry::{Claim, Keep, Lease};
-use crate::system::page_size;
-use crate::{Config, ErrorKind, PinOptions, Result};
 
 /// Up to this size a pageable block comes from the heap.
 const LARGEST_ON_HEAP: usize = 128 << 10;

@@ -124,7 +124,7 @@ impl State {
     ) -> Home {
         let (range, role) = (slab.range(), slab.role);
         let most = range.end() - range.start().next_multiple_of(align);
-        let gap = self.add(arena, slab, most - len < crate::system::page_size());
+        let gap = self.add(arena, slab, most - len < crate::base::system::page_size());
         // Another block in the tail would keep a slab that is meant to go with its first.
         self.home(
             arena,

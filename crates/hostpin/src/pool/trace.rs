@@ -6,8 +6,8 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use crate::process::lock;
-use crate::{Error, ErrorKind, Result};
+use crate::base::process::lock;
+use crate::base::{Error, ErrorKind, Result};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Action {

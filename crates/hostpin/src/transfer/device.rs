@@ -6,9 +6,12 @@ use std::marker::PhantomData;
 use accelerator_api::{Capabilities, MemoryHandle};
 use bytemuck::Pod;
 
+use crate::base::os::{self, bytes_of};
+use crate::base::{Error, ErrorKind, Result, process};
+use crate::driver::Accelerator;
 use crate::driver::Device;
-use crate::os::{self, bytes_of};
-use crate::{Accelerator, Error, ErrorKind, Result, fence, pressure, process};
+use crate::lifetime::fence;
+use crate::pin::pressure;
 
 /// Device memory that a transfer can own.
 ///

@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use accelerator_api::{Capabilities, EventHandle};
 
 use super::Stream;
+use crate::base::process::{self, lock};
+use crate::base::{Error, Result};
 use crate::driver::Device;
-use crate::process::{self, lock};
-use crate::{Error, Fence, Result};
+use crate::lifetime::Fence;
 
 const MOST_SPARE: usize = 256;
 

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use accelerator_api::RegisterFlags;
 use bytemuck::Pod;
 
-use crate::os::host_range;
-use crate::registry::{Entry, Lease};
-use crate::{Accelerator, Fence, Result, fence, process};
+use crate::base::os::host_range;
+use crate::base::{Result, process};
+use crate::driver::Accelerator;
+use crate::lifetime::{Fence, fence};
+use crate::pin::registry::{Entry, Lease};
 
 /// Host memory that a transfer can own: a [`Buffer`](crate::Buffer), a [`Region`](crate::Region),
 /// [`Registered`](crate::Registered) memory, a [`HostView`](crate::HostView), a [`BorrowedHost`]

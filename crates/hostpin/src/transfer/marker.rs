@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use super::stream::this_thread;
 use super::{Event, Stream};
-use crate::{Error, ErrorKind, Fence, Result};
+use crate::base::{Error, ErrorKind, Result};
+use crate::lifetime::Fence;
 
 /// Counts the calls of [`release_captured`].
 static GENERATION: AtomicU64 = AtomicU64::new(0);

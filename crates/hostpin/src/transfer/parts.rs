@@ -2,7 +2,7 @@
 
 use accelerator_api::Direction;
 
-use crate::{Error, Result};
+use crate::base::{Error, Result};
 
 /// One block of a batched copy, in bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 
 use super::{Event, Stream, StreamFence};
+use crate::base::process::{self, lock};
+use crate::base::{Error, Failed, Result};
 use crate::driver::Device;
-use crate::process::{self, lock};
-use crate::{Error, Failed, Fence, Result};
+use crate::lifetime::Fence;
 
 /// Disposes of buffers once a fence has passed.
 pub(super) type Park<T> = fn(T, Arc<dyn Fence>, &'static Device);

@@ -8,15 +8,17 @@ use accelerator_api::Direction;
 
 use super::submit::Copies;
 use super::{HostSpan, Part, Route, StreamFence};
-use crate::budget::{Charge, Demand};
+use crate::base::os::copy::{Move, SHARE, copy_all};
+use crate::base::os::mapping::Mapping;
+use crate::base::os::round_up;
+use crate::base::process::lock;
+use crate::base::system::page_size;
+use crate::base::{Config, Policy, Result, Tag, config};
 use crate::driver::Device;
-use crate::os::copy::{Move, SHARE, copy_all};
-use crate::os::mapping::Mapping;
-use crate::os::round_up;
+use crate::lifetime::Fence;
+use crate::pin::budget::{Charge, Demand};
 use crate::pin::{Job, Pinned, Source};
-use crate::process::lock;
-use crate::system::page_size;
-use crate::{Config, Fence, PinOptions, Policy, Result, Tag, config, pressure};
+use crate::pin::{PinOptions, pressure};
 
 const LEAST_RING: usize = 64 << 10;
 const LEAST_SLOTS: usize = 4;

@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex};
 
 use accelerator_api::{Capabilities, StreamHandle};
 
+use crate::base::os::background::Background;
+use crate::base::process::{self, lock};
+use crate::base::{Error, ErrorKind, Result};
+use crate::driver::Accelerator;
 use crate::driver::Device;
-use crate::os::background::Background;
-use crate::process::{self, lock};
-use crate::{Accelerator, Error, ErrorKind, Result};
 
 /// Keeps our queues apart from those that a caller's [`Fence`](crate::Fence) numbers.
 const OUR_QUEUES: u64 = 1 << 63;

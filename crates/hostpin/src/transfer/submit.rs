@@ -10,9 +10,10 @@ use super::pending::Park;
 use super::{
     DeviceMemory, DeviceSpan, HostMemory, HostSpan, Part, Route, Stream, StreamFence, Transfer,
 };
+use crate::base::os::between;
+use crate::base::{Error, Failed, Result, process};
 use crate::driver::Device;
-use crate::os::between;
-use crate::{Error, Failed, Fence, Result, fence, process};
+use crate::lifetime::{Fence, fence};
 
 type Started<T> = Result<Transfer<T>, Failed<T>>;
 

@@ -1,0 +1,183 @@
+//! Asks the kernel about memory that the caller mapped, without touching it.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::os::fd::AsRawFd;
+use std::ptr;
+
+use accelerator_api::HostRange;
+
+use super::pages_of;
+use crate::base::system::page_size;
+use crate::base::{Error, Result};
+
+/// What holds for a range, over all the mappings that it touches.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Nature {
+    pub(crate) writable: bool,
+    /// Some of it is backed by a file or by shared memory.
+    pub(crate) file: bool,
+    /// All of it is mapped shared.
+    pub(crate) shared: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct Area {
+    end: usize,
+    readable: bool,
+    nature: Nature,
+}
+
+/// How many of the bytes in `range`'s pages are not in memory yet. Fails if any is not mapped.
+pub(crate) fn missing_bytes(range: HostRange) -> Result<usize> {
+    let (start, len) = pages_of(range);
+    let mut resident = vec![0_u8; (len / page_size()).min(1 << 16)];
+    let step = resident.len() * page_size();
+    let mut missing = 0;
+    for offset in (0..len).step_by(step) {
+        let (at, len) = (
+            ptr::with_exposed_provenance_mut(start + offset),
+            step.min(len - offset),
+        );
+        // SAFETY: the kernel writes one byte for each page, and `resident` has that many.
+        if unsafe { libc::mincore(at, len, resident.as_mut_ptr()) } != 0 {
+            let why = io::Error::last_os_error();
+            return Err(match why.raw_os_error() {
+                Some(libc::ENOMEM) => not_mapped(range),
+                _ => Error::os("mincore", why),
+            });
+        }
+        missing += resident[..len / page_size()]
+            .iter()
+            .filter(|&&page| page & 1 == 0)
+            .count();
+    }
+    Ok(missing * page_size())
+}
+
+/// Fails if any of `range` is not mapped or not readable. Without `/proc` it is taken to be
+/// private and writable, and the driver has the last word.
+pub(crate) fn nature(range: HostRange) -> Result<Nature> {
+    let Ok(maps) = File::open("/proc/self/maps") else {
+        return Ok(Nature {
+            writable: true,
+            file: false,
+            shared: false,
+        });
+    };
+    let mut lines = BufReader::new(&maps).split(b'\n').map_while(Result::ok);
+    let mut all = Nature {
+        writable: true,
+        file: false,
+        shared: true,
+    };
+    let mut at = range.start();
+    while at < range.end() {
+        let area = query(&maps, at).or_else(|| lines.find_map(|line| parse(&line, at)));
+        let area = area.ok_or_else(|| not_mapped(range))?;
+        if !area.readable {
+            return Err(Error::invalid(format!(
+                "{range} is mapped with no access at {at:#x}"
+            )));
+        }
+        all.writable &= area.nature.writable;
+        all.file |= area.nature.file;
+        all.shared &= area.nature.shared;
+        at = area.end;
+    }
+    Ok(all)
+}
+
+/// Asks for one mapping, as Linux allows from 6.11. Reading them all takes a millisecond in a
+/// process that has loaded a framework.
+fn query(maps: &File, address: usize) -> Option<Area> {
+    const PROCMAP_QUERY: u32 = 0xC068_6611;
+    // The words of `struct procmap_query` that we use.
+    let (size, wanted, end, flags, inode) = (0, 2, 4, 5, 8);
+    let mut query = [0_u64; 13];
+    query[size] = size_of_val(&query) as u64;
+    query[wanted] = address as u64;
+    // SAFETY: the kernel writes at most `size` bytes, and we ask for no name.
+    let status = unsafe { libc::ioctl(maps.as_raw_fd(), PROCMAP_QUERY as _, query.as_mut_ptr()) };
+    (status == 0).then(|| Area {
+        end: query[end] as usize,
+        readable: query[flags] & 1 != 0,
+        nature: Nature {
+            writable: query[flags] & 2 != 0,
+            file: query[inode] != 0,
+            shared: query[flags] & 8 != 0,
+        },
+    })
+}
+
+/// The mapping on this line of `/proc/self/maps`, if it holds `address`.
+fn parse(line: &[u8], address: usize) -> Option<Area> {
+    let line = String::from_utf8_lossy(line);
+    let mut fields = line.split_ascii_whitespace();
+    let (start, end) = fields.next()?.split_once('-')?;
+    let (start, end) = (
+        usize::from_str_radix(start, 16).ok()?,
+        usize::from_str_radix(end, 16).ok()?,
+    );
+    let (mode, inode) = (fields.next()?, fields.nth(2)?);
+    (start..end).contains(&address).then(|| Area {
+        end,
+        readable: mode.contains('r'),
+        nature: Nature {
+            writable: mode.contains('w'),
+            file: inode != "0",
+            shared: mode.contains('s'),
+        },
+    })
+}
+
+fn not_mapped(range: HostRange) -> Error {
+    Error::invalid(format!("{range} is not all mapped"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_of_maps_is_read_only_for_the_address_that_it_holds() {
+        let line = b"7f00-8f00 r--s 00000000 fd:01 42   /data/my \xff weights";
+        let nature = Nature {
+            writable: false,
+            file: true,
+            shared: true,
+        };
+        assert_eq!(
+            parse(line, 0x7f00),
+            Some(Area {
+                end: 0x8f00,
+                readable: true,
+                nature
+            })
+        );
+        assert_eq!(parse(line, 0x8f00), None);
+    }
+
+    #[test]
+    fn the_heap_and_the_program_differ_in_nature() {
+        let of =
+            |bytes: &[u8]| nature(HostRange::new(bytes.as_ptr(), bytes.len()).unwrap()).unwrap();
+        let heap = Box::new([1_u8; 64]);
+        assert_eq!(
+            of(&*heap),
+            Nature {
+                writable: true,
+                file: false,
+                shared: false
+            }
+        );
+        assert_eq!(
+            of(b"constant"),
+            Nature {
+                writable: false,
+                file: true,
+                shared: false
+            }
+        );
+    }
+}

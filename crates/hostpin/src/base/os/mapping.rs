@@ -1,0 +1,197 @@
+//! An owned mapping, and the advice that makes it quick to fault in.
+
+use std::ffi::c_void;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{io, ptr};
+
+use accelerator_api::HostRange;
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use super::{between, pages_of, round_up, size};
+use crate::base::system::{huge_page_size, page_size};
+use crate::base::{Error, Result, process};
+
+/// Whole pages, unmapped on drop. None has been touched when it is made.
+#[derive(Debug)]
+pub(crate) struct Mapping(HostRange);
+
+/// Where the kernel is asked to put a mapping's pages.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Nodes {
+    Any,
+    Prefer(u32),
+    Interleave(Vec<u32>),
+}
+
+/// How a fresh mapping is prepared.
+#[derive(Debug, Clone)]
+pub(crate) struct Placement {
+    pub(crate) huge_pages: bool,
+    pub(crate) nodes: Nodes,
+    pub(crate) wipe_on_fork: bool,
+}
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+impl Mapping {
+    /// Private memory that starts at a multiple of `align`, and of the huge page if it can hold one.
+    ///
+    /// The length is rounded to base pages only: a huge page for a few bytes is pinned unseen.
+    pub(crate) fn anonymous(len: usize, align: usize) -> Result<Self> {
+        let len = round_up(len, page_size())?;
+        let natural = if len >= huge_page_size() {
+            huge_page_size()
+        } else {
+            page_size()
+        };
+        let align = align.max(natural);
+        let padded = len + (align - page_size());
+        // The budget and the check of available memory give better answers than overcommit would.
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), padded, READ_WRITE, flags) }
+            .map_err(|why| map_error(len, why))?
+            .expose_provenance();
+        let start = base.next_multiple_of(align);
+        for (from, to) in [(base, start), (start + len, base + padded)] {
+            if from < to {
+                drop(Self(between(from, to)));
+            }
+        }
+        Ok(Self(between(start, start + len)))
+    }
+
+    /// Private memory from the kernel's reserve of explicit huge pages of `page` bytes.
+    pub(crate) fn huge(len: usize, page: usize) -> Result<Self> {
+        let len = round_up(len, page)?;
+        let flags = MapFlags::PRIVATE | MapFlags::HUGETLB;
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags) }
+            .map_err(|why| Error::os("mmap", why))?;
+        Ok(Self::at(base, len))
+    }
+
+    /// The first `len` bytes of a file, shared with everyone who maps it.
+    pub(crate) fn shared(file: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Self> {
+        let len = round_up(len, page_size())?;
+        let protection = if writable {
+            READ_WRITE
+        } else {
+            ProtFlags::READ
+        };
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let base = unsafe { mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, file, 0) }
+            .map_err(|why| map_error(len, why))?;
+        Ok(Self::at(base, len))
+    }
+
+    fn at(base: *mut c_void, len: usize) -> Self {
+        let start = base.expose_provenance();
+        Self(between(start, start + len))
+    }
+
+    pub(crate) fn range(&self) -> HostRange {
+        self.0
+    }
+
+    /// Applies `placement`, and returns a note for each wish that the kernel refused.
+    pub(crate) fn place(&self, placement: &Placement) -> Vec<String> {
+        let mut notes = Vec::new();
+        if self.0.len() >= huge_page_size() {
+            let advice = if placement.huge_pages {
+                libc::MADV_HUGEPAGE
+            } else {
+                libc::MADV_NOHUGEPAGE
+            };
+            // SAFETY: neither advice changes the contents.
+            if let Err(why) = unsafe { advise(self.0, advice) }
+                && placement.huge_pages
+            {
+                notes.push(format!("no transparent huge pages: madvise: {why}"));
+            }
+        }
+        if placement.wipe_on_fork
+            // SAFETY: only a child sees a change, to zeros, and any bytes are valid here.
+            && let Err(why) = unsafe { advise(self.0, libc::MADV_WIPEONFORK) }
+        {
+            notes.push(format!("not wiped on fork: madvise: {why}"));
+        }
+        if let Err(why) = self.bind(&placement.nodes) {
+            static WARNED: AtomicBool = AtomicBool::new(false);
+            let note =
+                format!("NUMA placement was refused, so memory lands on any node: mbind: {why}");
+            if !WARNED.swap(true, Ordering::Relaxed) {
+                log::warn!("{note}");
+            }
+            notes.push(note);
+        }
+        notes
+    }
+
+    /// One node is preferred rather than demanded: a full node must not summon the OOM killer.
+    fn bind(&self, nodes: &Nodes) -> io::Result<()> {
+        let (mode, nodes) = match nodes {
+            Nodes::Any => return Ok(()),
+            Nodes::Prefer(node) => (libc::MPOL_PREFERRED, std::slice::from_ref(node)),
+            Nodes::Interleave(nodes) => (libc::MPOL_INTERLEAVE, &nodes[..]),
+        };
+        let mut mask = [0_u64; 16];
+        for &node in nodes {
+            let word = mask.get_mut(node as usize / 64);
+            *word.ok_or(io::Error::from_raw_os_error(libc::EINVAL))? |= 1 << (node % 64);
+        }
+        let (start, len, bits) = (self.0.as_ptr(), self.0.len(), mask.len() * 64 + 1);
+        // SAFETY: the kernel reads one bit fewer than `bits`, which the mask holds.
+        match unsafe {
+            libc::syscall(
+                libc::SYS_mbind,
+                start,
+                len,
+                libc::c_long::from(mode),
+                mask.as_ptr(),
+                bits,
+                0_usize,
+            )
+        } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if process::is_forked() {
+            return;
+        }
+        // SAFETY: this value owns the pages, and whatever lent them out is gone.
+        if let Err(why) = unsafe { mm::munmap(self.0.as_ptr().cast(), self.0.len()) } {
+            log::warn!("{} stay mapped: munmap: {why}", size(self.0.len()));
+        }
+    }
+}
+
+fn map_error(len: usize, why: rustix::io::Errno) -> Error {
+    let error = Error::os(format_args!("cannot map {}: mmap", size(len)), why);
+    match why {
+        rustix::io::Errno::NOMEM => {
+            error.and("the address space, ulimit -v or vm.max_map_count is exhausted")
+        }
+        _ => error,
+    }
+}
+
+/// Gives `advice` for the pages that `range` touches.
+///
+/// # Safety
+///
+/// Whatever the advice does to those pages is acceptable to all who use them.
+pub(crate) unsafe fn advise(range: HostRange, advice: libc::c_int) -> io::Result<()> {
+    let (start, len) = pages_of(range);
+    // SAFETY: the caller accepts the advice's effect.
+    match unsafe { libc::madvise(ptr::with_exposed_provenance_mut(start), len, advice) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

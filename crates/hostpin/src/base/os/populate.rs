@@ -1,0 +1,221 @@
+//! Faults pages in on several threads, in address order, so that the caller can register the
+//! front of a range while its back is still arriving.
+
+use std::collections::BTreeSet;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
+
+use accelerator_api::HostRange;
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::{Errno, retry_on_intr};
+
+use super::mapping::{Mapping, advise};
+use super::{between, size, workers};
+use crate::base::process::lock;
+use crate::base::system::{huge_page_size, page_size};
+use crate::base::{Error, Result};
+
+/// Each call holds the process's mapping lock, so it covers only this much.
+const PIECE: usize = 4 << 20;
+
+/// How pages are brought in.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Fill<'a> {
+    /// Our own private mapping, which nobody has used yet.
+    Fresh,
+    /// The caller's private memory, whose contents are not ours to write.
+    Private,
+    /// A file or read-only memory, which a write would dirty or duplicate.
+    Read,
+    /// Shared memory, mapped from its start. Space is reserved first, so a full file system is an
+    /// error rather than a later SIGBUS.
+    Reserve(BorrowedFd<'a>),
+}
+
+/// A range that is being faulted in.
+pub(crate) struct Populating<'a> {
+    range: HostRange,
+    fill: Fill<'a>,
+    on_piece: &'a (dyn Fn(usize) + Sync),
+    piece: usize,
+    pieces: usize,
+    next: AtomicUsize,
+    arrived: Mutex<Arrived>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Arrived {
+    /// Every piece before this one is in.
+    prefix: usize,
+    ahead: BTreeSet<usize>,
+    error: Option<Error>,
+}
+
+/// Starts faulting `range` in on `threads` threads, this one included, and runs `lead`. Whatever
+/// `lead` has not waited for may be left out. `on_piece` learns the size of each finished piece.
+pub(crate) fn populate<R>(
+    range: HostRange,
+    fill: Fill<'_>,
+    threads: usize,
+    on_piece: &(dyn Fn(usize) + Sync),
+    lead: impl FnOnce(&Populating<'_>) -> R,
+) -> R {
+    let piece = PIECE.max(huge_page_size());
+    let pieces = range.end().div_ceil(piece) - range.start() / piece;
+    let (next, arrived, changed) = Default::default();
+    let work = Populating {
+        range,
+        fill,
+        on_piece,
+        piece,
+        pieces,
+        next,
+        arrived,
+        changed,
+    };
+    let helpers = threads.min(range.len().div_ceil(piece)).saturating_sub(1);
+    workers::run(helpers, &|| while work.take_piece() {}, || {
+        let result = lead(&work);
+        work.stop();
+        result
+    })
+}
+
+impl Populating<'_> {
+    /// Works until everything below `end` is in. `tick` is told how many bytes are, and may fail.
+    pub(crate) fn wait_until(
+        &self,
+        end: usize,
+        mut tick: impl FnMut(usize) -> Result<()>,
+    ) -> Result<()> {
+        let mut more = true;
+        loop {
+            let mut arrived = lock(&self.arrived);
+            if !more {
+                let pending = |arrived: &mut Arrived| {
+                    arrived.error.is_none() && self.border(arrived.prefix) < end
+                };
+                arrived = self
+                    .changed
+                    .wait_while(arrived, pending)
+                    .unwrap_or_else(PoisonError::into_inner);
+            }
+            if let Some(error) = &arrived.error {
+                return Err(error.clone());
+            }
+            let reached = self.border(arrived.prefix);
+            drop(arrived);
+            tick(reached - self.range.start())?;
+            if reached >= end {
+                return Ok(());
+            }
+            more = self.take_piece();
+        }
+    }
+
+    /// Pieces lie on multiples of their size, so that no two threads share a huge page.
+    fn border(&self, index: usize) -> usize {
+        let aligned = (self.range.start() / self.piece + index) * self.piece;
+        aligned.clamp(self.range.start(), self.range.end())
+    }
+
+    fn stop(&self) {
+        self.next.fetch_max(self.pieces, Ordering::Relaxed);
+    }
+
+    fn take_piece(&self) -> bool {
+        let index = self.next.fetch_add(1, Ordering::Relaxed);
+        if index >= self.pieces {
+            return false;
+        }
+        let piece = between(self.border(index), self.border(index + 1));
+        let result = self.fault_in(piece);
+        (self.on_piece)(piece.len());
+        let arrived = &mut *lock(&self.arrived);
+        match result {
+            Ok(()) => {
+                arrived.ahead.insert(index);
+                while arrived.ahead.remove(&arrived.prefix) {
+                    arrived.prefix += 1;
+                }
+            }
+            Err(error) => {
+                arrived.error.get_or_insert(error);
+                self.stop();
+            }
+        }
+        self.changed.notify_all();
+        true
+    }
+
+    fn fault_in(&self, piece: HostRange) -> Result<()> {
+        if let Fill::Reserve(file) = self.fill
+            && needs_reserving(file)
+        {
+            let offset = (piece.start() - self.range.start()) as u64;
+            let reserve = || fallocate(file, FallocateFlags::KEEP_SIZE, offset, piece.len() as u64);
+            retry_on_intr(reserve).map_err(|why| reserve_error(self.range.len(), why))?;
+        }
+        if !kernel_populates() {
+            if let Fill::Fresh = self.fill {
+                for offset in (0..piece.len()).step_by(page_size()) {
+                    // SAFETY: the mapping is ours and unused, and this piece is this thread's.
+                    unsafe { piece.as_ptr().add(offset).write_volatile(0) };
+                }
+            }
+            return Ok(());
+        }
+        let advice = match self.fill {
+            Fill::Read => libc::MADV_POPULATE_READ,
+            _ => libc::MADV_POPULATE_WRITE,
+        };
+        loop {
+            // SAFETY: populating changes no byte.
+            let Err(why) = (unsafe { advise(piece, advice) }) else {
+                return Ok(());
+            };
+            return match why.raw_os_error() {
+                Some(libc::EINTR | libc::EAGAIN) => continue,
+                // A device's own memory has no pages to fault in; the driver may still take it.
+                Some(libc::EINVAL) => Ok(()),
+                Some(libc::EFAULT) => Err(Error::invalid(format!(
+                    "nothing backs {piece}: its file is too short, or its file system is full"
+                ))),
+                _ => Err(Error::os(
+                    format_args!("cannot fault in {piece}: madvise"),
+                    why,
+                )),
+            };
+        }
+    }
+}
+
+/// Reserving holds the file's lock, so threads take turns. It is spared where there is no size to
+/// run out of, as with a memfd: populating then allocates, and fails without a signal.
+fn needs_reserving(file: BorrowedFd<'_>) -> bool {
+    !(kernel_populates() && rustix::fs::fstatfs(file).is_ok_and(|system| system.f_blocks == 0))
+}
+
+pub(crate) fn reserve_error(len: usize, why: Errno) -> Error {
+    let tried = format!("cannot reserve {} of shared memory: fallocate", size(len));
+    match why {
+        Errno::NOSPC => {
+            Error::os(tried, why).and("enlarge /dev/shm (Docker: --shm-size), or use a memfd")
+        }
+        _ => Error::os(tried, why),
+    }
+}
+
+/// Whether the kernel has `MADV_POPULATE_WRITE`, which came with Linux 5.14.
+fn kernel_populates() -> bool {
+    static KNOWN: OnceLock<bool> = OnceLock::new();
+    if let Some(&known) = KNOWN.get() {
+        return known;
+    }
+    Mapping::anonymous(1, 1).is_ok_and(|scratch| {
+        // SAFETY: populating changes no byte.
+        *KNOWN.get_or_init(|| unsafe { advise(scratch.range(), libc::MADV_POPULATE_WRITE) }.is_ok())
+    })
+}

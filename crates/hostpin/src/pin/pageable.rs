@@ -1,0 +1,120 @@
+//! Memory that was not pinned: whether the policy allows that, the one warning, and the counts.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use crate::base::os::size;
+use crate::base::process::{self, lock};
+use crate::base::{Error, ErrorKind, Policy, Reason, Result, Tag};
+use crate::pin::pressure;
+use crate::stats::PageableStats;
+
+struct Counts {
+    by_reason: BTreeMap<Reason, PageableStats>,
+    by_tag: BTreeMap<Tag, u64>,
+    warned: Vec<Reason>,
+}
+
+static COUNTS: Mutex<Counts> = Mutex::new(Counts {
+    by_reason: BTreeMap::new(),
+    by_tag: BTreeMap::new(),
+    warned: Vec::new(),
+});
+
+/// Why some memory is to be pageable.
+#[derive(Debug)]
+pub(crate) struct Excuse {
+    pub(crate) reason: Reason,
+    pub(crate) error: Option<Error>,
+}
+
+impl Excuse {
+    pub(crate) const POLICY: Self = Self {
+        reason: Reason::Policy,
+        error: None,
+    };
+
+    /// Decides what a failure to pin `len` bytes leads to. Bad input is an error under any policy.
+    pub(crate) fn after(error: Error, len: usize, policy: Policy) -> Result<Self> {
+        let reason = match error.kind() {
+            ErrorKind::OverBudget => Some(Reason::Budget),
+            ErrorKind::MemlockLimit => Some(Reason::Memlock),
+            ErrorKind::Unsupported | ErrorKind::Driver => Some(Reason::Driver),
+            ErrorKind::OutOfMemory if error.driver_error().is_some() => Some(Reason::Driver),
+            _ => None,
+        };
+        let error = error.context(format_args!("cannot pin {}", size(len)));
+        match (reason, policy) {
+            (Some(reason), Policy::Prefer) => Ok(Self {
+                reason,
+                error: Some(error),
+            }),
+            (Some(_), _) => Err(pressure::naming_holders(error)
+                .and("the policy pin:prefer would use pageable memory instead")),
+            (None, _) => Err(pressure::naming_holders(error)),
+        }
+    }
+}
+
+/// Pageable bytes that are counted until this drops.
+#[derive(Debug)]
+pub(crate) struct Pageable {
+    pub(crate) excuse: Excuse,
+    bytes: u64,
+    /// `None` in a pool, which keeps its own books.
+    tag: Option<Tag>,
+}
+
+impl Pageable {
+    pub(crate) fn count(excuse: Excuse, len: usize, tag: Option<Tag>) -> Self {
+        let bytes = len as u64;
+        let mut counts = lock(&COUNTS);
+        let stats = counts.by_reason.entry(excuse.reason).or_default();
+        stats.bytes.add(bytes);
+        stats.count += 1;
+        if let Some(tag) = tag {
+            *counts.by_tag.entry(tag).or_default() += bytes;
+        }
+        if let Some(error) = &excuse.error
+            && !counts.warned.contains(&excuse.reason)
+        {
+            counts.warned.push(excuse.reason);
+            drop(counts);
+            log::warn!("{error}. Using pageable memory, which copies more slowly");
+        }
+        Self { excuse, bytes, tag }
+    }
+}
+
+impl Drop for Pageable {
+    fn drop(&mut self) {
+        if process::is_forked() {
+            return;
+        }
+        let mut counts = lock(&COUNTS);
+        counts
+            .by_reason
+            .entry(self.excuse.reason)
+            .or_default()
+            .bytes
+            .current -= self.bytes;
+        if let Some(held) = self.tag.and_then(|tag| counts.by_tag.get_mut(&tag)) {
+            *held -= self.bytes;
+        }
+    }
+}
+
+pub(crate) fn by_reason() -> BTreeMap<Reason, PageableStats> {
+    lock(&COUNTS).by_reason.clone()
+}
+
+pub(crate) fn by_tag() -> BTreeMap<Tag, u64> {
+    lock(&COUNTS).by_tag.clone()
+}
+
+pub(crate) fn reset_peaks() {
+    lock(&COUNTS)
+        .by_reason
+        .values_mut()
+        .for_each(|stats| stats.bytes.reset_peak());
+}
