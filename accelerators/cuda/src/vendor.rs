@@ -179,6 +179,9 @@ unsafe impl Vendor for Cuda {
         let has = |attribute| self.has(id, attribute);
         let read_only = has(CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED)?
             || has(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES)?;
+        // Without this, as on WSL2, only a single copy may name registered memory by the host's
+        // address. A batch or a kernel that does so faults, and the device is lost.
+        let same_address = has(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)?;
         let mut info = self.basic_info(
             id,
             &[
@@ -195,7 +198,7 @@ unsafe impl Vendor for Cuda {
                 (C::COPIES, self.upload.exists() && self.download.exists()),
                 (
                     C::BATCH_COPIES,
-                    self.batch_13.exists() || self.batch_12_8.exists(),
+                    same_address && (self.batch_13.exists() || self.batch_12_8.exists()),
                 ),
                 (C::MANAGED, has(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)?),
                 (
@@ -205,6 +208,7 @@ unsafe impl Vendor for Cuda {
             ],
         );
         info.traits = Traits::PORTABLE | Traits::UNREGISTER_WAITS;
+        info.traits.set(Traits::PREFER_HOST_ALLOC, !same_address);
         // Users report that one registration of 512 GiB or more fails, with memory to spare.
         info.max_registration = Some(511 << 30);
         Ok(info)
@@ -213,6 +217,10 @@ unsafe impl Vendor for Cuda {
     fn open(&self, ordinal: c_int) -> Result<Device> {
         let id = self.id(ordinal)?;
         let takes_flag = self.has(id, CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED)?;
+        let walks_page_tables = self.has(
+            id,
+            CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES,
+        )?;
         let mut context = Context::default();
         // SAFETY: `context` is writable. It is never released, as the device is never closed.
         unsafe { call!(self, self.retain_context, &mut context, id) }?;
@@ -221,7 +229,9 @@ unsafe impl Vendor for Cuda {
             false => 0,
         };
         // SAFETY: the context is this device's, and has just been retained for ever.
-        Ok(unsafe { Device::with_context(id, context.0, read_only_flag) })
+        let mut device = unsafe { Device::with_context(id, context.0, read_only_flag) };
+        device.leaves_unlocked = walks_page_tables;
+        Ok(device)
     }
 
     fn on_device<T>(&self, device: &Device, work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -258,7 +268,11 @@ unsafe impl Vendor for Cuda {
             | CUDA_ERROR_SYSTEM_NOT_READY..=CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE => {
                 ErrorKind::Unavailable
             }
-            CUDA_ERROR_HARDWARE_STACK_ERROR..=CUDA_ERROR_INVALID_PC => ErrorKind::DeviceLost,
+            CUDA_ERROR_CONTAINED
+            | CUDA_ERROR_HARDWARE_STACK_ERROR..=CUDA_ERROR_INVALID_PC
+            | CUDA_ERROR_TENSOR_MEMORY_LEAK
+            | CUDA_ERROR_MPS_CLIENT_TERMINATED
+            | CUDA_ERROR_EXTERNAL_DEVICE => ErrorKind::DeviceLost,
             CUDA_ERROR_NOT_PERMITTED => ErrorKind::NotPermitted,
             _ => accelerator_runtime::numbers::kind(status),
         }

@@ -1,4 +1,5 @@
-//! What sets HIP apart: three major versions, and registrations that it lets overlap.
+//! What sets HIP apart: three major versions, registrations that it lets overlap, and events that
+//! are tied to their streams.
 
 #![allow(
     non_upper_case_globals,
@@ -11,7 +12,7 @@ use accelerator_api::{
     Capabilities, DeviceInfo, Direction, Error, ErrorKind, HostRange, Result, Traits,
 };
 use accelerator_runtime::{Calls, Device, Search, Status, Stream, Symbols, ThreadCalls, Vendor};
-use accelerator_runtime::{call, function};
+use accelerator_runtime::{Event, Function, call, function};
 
 use crate::numbers::*;
 
@@ -25,6 +26,8 @@ pub struct Hip {
     version: function!(*mut c_int),
     pointer_attributes: function!(*mut PointerAttributes, u64),
     copy: function!(u64, u64, usize, u32, Stream),
+    query_stream: function!(Stream),
+    elapsed_time: function!(*mut f32, Event, Event),
     major: c_int,
 }
 
@@ -38,6 +41,8 @@ unsafe impl Vendor for Hip {
         homes: &[("ROCM_PATH", "lib"), ("HIP_PATH", "lib")],
         folders: &["/opt/rocm/lib"],
     };
+    // Events keep their timing, which `query_event` needs. HIP takes the time in any case.
+    const EVENT_FLAGS: u32 = 0;
 
     fn bind(symbols: &mut Symbols<'_>) -> Self {
         // SAFETY: as for the implementation.
@@ -67,7 +72,8 @@ unsafe impl Vendor for Hip {
                     destroy_event: symbols.optional("hipEventDestroy"),
                     record_event: symbols.optional("hipEventRecord"),
                     query_event: symbols.optional("hipEventQuery"),
-                    synchronize_event: symbols.optional("hipEventSynchronize"),
+                    // `hipEventSynchronize` spins, under a lock that asking about the event needs.
+                    synchronize_event: Function::NONE,
                     is_capturing: symbols.optional("hipStreamIsCapturing"),
                     exchange_capture_mode: symbols.optional("hipThreadExchangeStreamCaptureMode"),
                 },
@@ -81,6 +87,8 @@ unsafe impl Vendor for Hip {
                 version: symbols.core("hipRuntimeGetVersion"),
                 pointer_attributes: symbols.core("hipPointerGetAttributes"),
                 copy: symbols.optional("hipMemcpyAsync"),
+                query_stream: symbols.optional("hipStreamQuery"),
+                elapsed_time: symbols.optional("hipEventElapsedTime"),
                 major: 0,
             }
         }
@@ -120,6 +128,8 @@ unsafe impl Vendor for Hip {
                 // HIP's read-only flag really selects coarse-grained coherence.
                 (C::READ_ONLY | C::BATCH_COPIES, false),
                 (C::DEVICE_POINTERS, has(hipDeviceAttributeCanMapHostMemory)?),
+                (C::STREAMS, self.query_stream.exists()),
+                (C::EVENTS, self.elapsed_time.exists()),
                 (C::COPIES, self.copy.exists()),
                 (C::MANAGED, has(hipDeviceAttributeManagedMemory)?),
                 (
@@ -177,6 +187,26 @@ unsafe impl Vendor for Hip {
             ));
         }
         Ok(())
+    }
+
+    /// From 6.2, `hipEventQuery` follows the event's raw pointer to its stream, which may be gone,
+    /// and spoils a capture that the stream has begun since. The time from an event to itself is
+    /// ready exactly when the event is, and HIP finds it without looking at the stream.
+    unsafe fn query_event(&self, event: Event) -> Result<bool> {
+        let (query, elapsed) = (&self.calls.query_event, &self.elapsed_time);
+        // SAFETY: the caller gives a live event, and the result is writable.
+        unsafe {
+            match self.major {
+                5 => self.is_ready(query.name(), query.get()?(event)),
+                _ => self.is_ready(elapsed.name(), elapsed.get()?(&mut 0.0, event, event)),
+            }
+        }
+    }
+
+    unsafe fn destroying_waits(&self, stream: Stream) -> Result<bool> {
+        let query = &self.query_stream;
+        // SAFETY: the caller gives a live stream.
+        Ok(!self.is_ready(query.name(), unsafe { query.get()?(stream) })?)
     }
 
     unsafe fn copy(

@@ -5,25 +5,31 @@
 
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use accelerator_api::{
     Advice, CopyOp, DeviceInfo, Direction, Driver, Error, ErrorKind, EventHandle, HostRange,
     Location, MemoryHandle, RegisterFlags, Result, StreamHandle, Token,
 };
 
-use crate::{Device, Event, Stream, Symbols, Vendor, call, numbers};
+use crate::{Device, Event, Stream, Symbols, Vendor, call, lock, numbers};
 
 /// A vendor's library, loaded and started.
 #[derive(Debug)]
 pub struct Runtime<V> {
     vendor: V,
     description: String,
+    /// Streams that were given up while destroying them would have waited, with their devices.
+    retired: Mutex<Vec<(c_int, Stream)>>,
 }
 
 /// Calls one of the vendor's [`Calls`](crate::Calls) on a device.
 macro_rules! on {
     ($self:ident, $device:expr, $function:ident($($argument:expr),*)) => {
-        $self.scoped($device, || {
+        on!($self.scoped, $device, $function($($argument),*))
+    };
+    ($self:ident.$scope:ident, $device:expr, $function:ident($($argument:expr),*)) => {
+        $self.$scope($device, || {
             call!(&$self.vendor, $self.vendor.calls().$function $(, $argument)*)
         })
     };
@@ -60,6 +66,40 @@ impl<V: Vendor> Runtime<V> {
             )
         }?;
         Ok(status != numbers::CAPTURE_STATUS_NONE)
+    }
+
+    fn retired(&self) -> MutexGuard<'_, Vec<(c_int, Stream)>> {
+        self.retired.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Destroys a stream unless that would wait, and says whether it did.
+    ///
+    /// The device must be current, and `stream` ours and no longer in use.
+    unsafe fn try_destroy(&self, stream: Stream) -> Result<bool> {
+        let vendor = &self.vendor;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if vendor.destroying_waits(stream)? {
+                return Ok(false);
+            }
+            call!(vendor, vendor.calls().destroy_stream, stream).map(|()| true)
+        }
+    }
+
+    /// Runs `work` on the device, and then destroys its retired streams that have become idle.
+    /// The calls that make a stream or release something use this, so they do not pile up.
+    fn tidying<T>(&self, device: &Device, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.scoped(device, || {
+            let result = work();
+            // The list is taken, so that no other thread waits for the vendor's calls.
+            let mut retired = std::mem::take(&mut *self.retired());
+            retired.retain(|&(id, stream)| {
+                // SAFETY: the device is current, and only this list holds the stream.
+                id != device.id || unsafe { self.try_destroy(stream) } != Ok(true)
+            });
+            self.retired().append(&mut retired);
+            result
+        })
     }
 
     fn start(vendor: &mut V) -> Result<String> {
@@ -125,6 +165,7 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
         Ok(Self {
             vendor,
             description: format!("{version} ({file})"),
+            retired: Mutex::default(),
         })
     }
 
@@ -171,6 +212,9 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
                 )
             }
         })?;
+        if device.leaves_unlocked {
+            lock::lock(range);
+        }
         Ok(Token::NONE)
     }
 
@@ -181,7 +225,11 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
         _: Token,
     ) -> Result<()> {
         // SAFETY: the caller gives a registration's exact base.
-        unsafe { on!(self, device, unregister(range.as_ptr().cast())) }
+        unsafe { on!(self.tidying, device, unregister(range.as_ptr().cast())) }?;
+        if device.leaves_unlocked {
+            lock::unlock(range);
+        }
+        Ok(())
     }
 
     fn is_registered(&self, device: &Device, address: usize) -> Result<bool> {
@@ -219,7 +267,7 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
 
     unsafe fn free_host(&self, device: &Device, range: HostRange, _: Token) -> Result<()> {
         // SAFETY: the caller gives a live allocation that nothing uses.
-        unsafe { on!(self, device, free_host(range.as_ptr().cast())) }
+        unsafe { on!(self.tidying, device, free_host(range.as_ptr().cast())) }
     }
 
     fn alloc_device(&self, device: &Device, len: usize) -> Result<MemoryHandle> {
@@ -231,19 +279,25 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
 
     unsafe fn free_device(&self, device: &Device, memory: MemoryHandle) -> Result<()> {
         // SAFETY: the caller gives a live allocation that nothing uses.
-        unsafe { on!(self, device, free_device(memory.0)) }
+        unsafe { on!(self.tidying, device, free_device(memory.0)) }
     }
 
     fn create_stream(&self, device: &Device) -> Result<StreamHandle> {
         let (mut stream, flags) = (Stream::default(), flags::<V>(numbers::STREAM_NON_BLOCKING));
         // SAFETY: `stream` is writable.
-        unsafe { on!(self, device, create_stream(&mut stream, flags)) }?;
+        unsafe { on!(self.tidying, device, create_stream(&mut stream, flags)) }?;
         Ok(StreamHandle(stream.0))
     }
 
     unsafe fn destroy_stream(&self, device: &Device, stream: StreamHandle) -> Result<()> {
-        // SAFETY: the caller gives a live stream of ours.
-        unsafe { on!(self, device, destroy_stream(Stream(stream.0))) }
+        let stream = Stream(stream.0);
+        self.tidying(device, || {
+            // SAFETY: the caller gives a live stream of ours, and the device is current.
+            if !unsafe { self.try_destroy(stream) }? {
+                self.retired().push((device.id, stream));
+            }
+            Ok(())
+        })
     }
 
     unsafe fn synchronize_stream(&self, device: &Device, stream: StreamHandle) -> Result<()> {
@@ -267,7 +321,7 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
     }
 
     fn create_event(&self, device: &Device) -> Result<EventHandle> {
-        let flags = flags::<V>(numbers::EVENT_BLOCKING_SYNC | numbers::EVENT_NO_TIMING);
+        let flags = flags::<V>(V::EVENT_FLAGS);
         let mut event = Event::default();
         // SAFETY: `event` is writable.
         unsafe { on!(self, device, create_event(&mut event, flags)) }?;
@@ -276,7 +330,7 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
 
     unsafe fn destroy_event(&self, device: &Device, event: EventHandle) -> Result<()> {
         // SAFETY: the caller gives a live event.
-        unsafe { on!(self, device, destroy_event(Event(event.0))) }
+        unsafe { on!(self.tidying, device, destroy_event(Event(event.0))) }
     }
 
     unsafe fn record_event(
@@ -290,15 +344,9 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
     }
 
     unsafe fn query_event(&self, device: &Device, event: EventHandle) -> Result<bool> {
-        let (vendor, query) = (&self.vendor, &self.vendor.calls().query_event);
-        self.scoped(device, || {
-            // SAFETY: the caller gives a live event.
-            let status = unsafe { query.get()?(Event(event.0)) };
-            if status != 0 && vendor.is_not_ready(status) {
-                vendor.forget(status);
-                return Ok(false);
-            }
-            vendor.check(query.name(), status).map(|()| true)
+        // SAFETY: the caller gives a live event, and the device is current.
+        self.scoped(device, || unsafe {
+            self.vendor.query_event(Event(event.0))
         })
     }
 

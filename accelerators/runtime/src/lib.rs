@@ -9,6 +9,7 @@
 
 mod driver;
 mod function;
+mod lock;
 pub mod numbers;
 mod poll;
 mod search;

@@ -1,4 +1,4 @@
-//! Waits by polling, for a vendor that has no blocking wait.
+//! Waits by polling, for a vendor that has no wait that sleeps.
 //!
 //! A library must not be called after its exit hook, so polling ends when the process begins to exit.
 

@@ -36,7 +36,11 @@ impl ThreadCalls {
         let select = |id| unsafe { call!(vendor, self.set_device, id) };
         select(device.id)?;
         let result = work();
-        vendor.restored(select(previous));
+        // Selecting a device can make a context on it. A new thread starts on device 0, which the
+        // process may have no other use for, and on hostpin's threads no framework minds the change.
+        if !is_hostpins_thread() {
+            vendor.restored(select(previous));
+        }
         result
     }
 
@@ -57,4 +61,16 @@ impl ThreadCalls {
             }
         }
     }
+}
+
+/// Whether hostpin started this thread, which it then named. The kernel is asked, because a
+/// plugin has a standard library of its own, which knows no thread's name.
+fn is_hostpins_thread() -> bool {
+    let mut name = [0_u8; 16];
+    // SAFETY: the kernel writes at most 16 bytes.
+    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+    // The main thread has the program's name, which may begin in the same way.
+    // SAFETY: the call takes no pointer.
+    let id = unsafe { libc::syscall(libc::SYS_gettid) };
+    name.starts_with(b"hostpin-") && id != libc::c_long::from(std::process::id())
 }

@@ -39,7 +39,7 @@ pub struct Calls {
     pub destroy_event: function!(Event),
     pub record_event: function!(Event, Stream),
     pub query_event: function!(Event),
-    /// Left out where no event can be asked to sleep. Its waits then poll.
+    /// Left out where it would spin, or keep others from asking about the event. Waits then poll.
     pub synchronize_event: function!(Event),
     pub is_capturing: function!(Stream, *mut u32),
     pub exchange_capture_mode: function!(*mut u32),
@@ -102,6 +102,8 @@ pub struct Device {
     context: u64,
     /// The vendor's flag for registering read-only memory, or 0.
     pub read_only_flag: u32,
+    /// Whether registering leaves pages unlocked, so that the driver has to lock them.
+    pub leaves_unlocked: bool,
 }
 
 /// One vendor's library.
@@ -118,6 +120,8 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     const SEARCH: Search;
     /// Whether its flags are known to be those in [`numbers`]. If not, 0 is always passed.
     const KNOWN_FLAGS: bool = true;
+    /// The flags of every event.
+    const EVENT_FLAGS: u32 = numbers::EVENT_BLOCKING_SYNC | numbers::EVENT_NO_TIMING;
 
     /// Looks up its functions, and calls none.
     fn bind(symbols: &mut Symbols<'_>) -> Self;
@@ -167,6 +171,27 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     /// Refuses a range that the vendor would accept and then mishandle. The device is current.
     fn check_range(&self, range: HostRange) -> Result<()> {
         Ok(())
+    }
+
+    /// Whether an event's work has finished. The device is current.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Driver::query_event`](accelerator_api::Driver::query_event).
+    unsafe fn query_event(&self, event: Event) -> Result<bool> {
+        let query = &self.calls().query_event;
+        // SAFETY: the caller's promise.
+        self.is_ready(query.name(), unsafe { query.get()?(event) })
+    }
+
+    /// Whether destroying a stream now would wait for its work. If so, it is destroyed later. The
+    /// device is current.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    unsafe fn destroying_waits(&self, stream: Stream) -> Result<bool> {
+        Ok(false)
     }
 
     /// Queues a copy. The device is current.
@@ -228,6 +253,15 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
         Err(Error::new(self.kind(status), call).with_code(status, self.status_name(status)))
     }
 
+    /// As [`check`](Self::check), for a call that asks whether work has finished.
+    fn is_ready(&self, call: &str, status: Status) -> Result<bool> {
+        if status != 0 && self.is_not_ready(status) {
+            self.forget(status);
+            return Ok(false);
+        }
+        self.check(call, status).map(|()| true)
+    }
+
     /// Takes the result of putting the thread's state back. The work has had its effect by then,
     /// so a failure here must not make it look undone.
     fn restored(&self, result: Result<()>) {
@@ -285,6 +319,7 @@ impl Device {
             id,
             context,
             read_only_flag,
+            leaves_unlocked: false,
         }
     }
 

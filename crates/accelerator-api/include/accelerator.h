@@ -70,6 +70,7 @@ extern "C" {
 #define ACCELERATOR_TRAIT_LOCK_ONLY (UINT64_C(1) << 3)        /* No device learns of the pages. */
 #define ACCELERATOR_TRAIT_NO_SPLIT (UINT64_C(1) << 4)         /* A buffer is one registration. */
 #define ACCELERATOR_TRAIT_SOFTWARE (UINT64_C(1) << 5)         /* No hardware: chosen only by name. */
+#define ACCELERATOR_TRAIT_PREFER_HOST_ALLOC (UINT64_C(1) << 6) /* Pools should use alloc_host. */
 
 /* `flags`. Each is passed only to a device that claims what it needs. */
 #define ACCELERATOR_REGISTER_PORTABLE 1u

@@ -68,6 +68,9 @@ bitflags::bitflags! {
         const NO_SPLIT = 1 << 4;
         /// The device is a program on the host's processors, so it is chosen only by name.
         const SOFTWARE = 1 << 5;
+        /// Pools should take their memory from `alloc_host`, as where kernels can use that memory
+        /// at the host's address and registered memory only at another.
+        const PREFER_HOST_ALLOC = 1 << 6;
     }
 }
 

@@ -82,6 +82,8 @@ pub fn exchange_mode(mode: Out<u32>) -> Result {
 pub fn status(stream: usize) -> Result<u32> {
     let mut state = state::lock();
     let key = state.stream_key(stream, device::needed)?;
+    let implicit = state.streams.implicit_capture(key);
+    require(implicit.is_none(), Status::CaptureImplicit)?;
     let capture = state.streams.get(key).capture;
     let capture = capture.and_then(|handle| state.captures.open.get(&handle));
     Ok(capture.map_or(0, |capture| if capture.valid { 1 } else { 2 }))

@@ -8,7 +8,8 @@ use crate::state::{self, State};
 use crate::stream::Origin;
 use crate::{In, Out, call, capture, device, faults, lifecycle, settings};
 
-const COUNTERS: [&str; 6] = [
+const COUNTERS: [&str; 7] = [
+    "largest_batch",
     "copies",
     "copied_bytes",
     "pageable_copies",

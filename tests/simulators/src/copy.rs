@@ -38,15 +38,11 @@ impl Direction {
 pub type Request = (usize, usize, usize);
 
 pub(crate) fn device_end(state: &State, address: usize, len: usize) -> Result<End> {
-    // With unified addressing, the host's address of pinned memory serves too.
-    let (region, offset) = match (
-        state.memory.at_device(address),
-        state.memory.at_host(address),
-    ) {
-        (Some(region), _) => (region, address - region.device_address),
-        (None, Some(region)) if is(Family::Cuda) => (region, address - region.host),
-        _ => return Err(Status::InvalidValue),
-    };
+    let region = state
+        .memory
+        .at_device(address)
+        .ok_or(Status::InvalidValue)?;
+    let offset = address - region.device_address;
     require(len <= region.len - offset, Status::InvalidValue)?;
     Ok(End {
         address: region.host + offset,
@@ -111,6 +107,22 @@ pub fn of_kind(to: usize, from: usize, len: usize, kind: u32, stream: usize) -> 
 /// Copies on the default stream and waits.
 pub fn blocking(to: usize, from: usize, len: usize, direction: Direction) -> Result {
     one(to, from, len, direction, 0).and_then(|()| stream::synchronize(0))
+}
+
+/// Queues a batch. The device takes its addresses as they are, so one that only the host knows is
+/// a fault, after which the device is lost.
+pub fn batch(requests: &[Request], stream: usize) -> Result {
+    let mut state = state::lock();
+    let largest = state.counters.entry("largest_batch").or_default();
+    *largest = requests.len().max(*largest);
+    let mut ends = requests.iter().flat_map(|request| [request.0, request.1]);
+    if ends.any(|at| (state.memory.at_host(at)).is_some_and(|r| r.device_address != r.host)) {
+        engine::lose_device(&mut state);
+        state::notify();
+        return Ok(());
+    }
+    drop(state);
+    many(requests, Direction::Inferred, stream)
 }
 
 /// Queues all the copies or none.

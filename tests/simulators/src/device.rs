@@ -103,8 +103,11 @@ pub fn get() -> i32 {
     or_first() as i32
 }
 
-/// The runtime APIs' way of choosing the thread's device.
+/// The runtime APIs' way of choosing the thread's device. On SUPA that creates its context.
 pub fn set(ordinal: i32) -> Result {
+    if is(Family::Supa) {
+        retain_context(ordinal)?;
+    }
     checked(ordinal).map(|device| CURRENT.set(Some(device)))
 }
 

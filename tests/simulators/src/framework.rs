@@ -53,6 +53,7 @@ exports! { call::finish, i32;
 
 exports! { Result::unwrap_or_default, usize;
     hostpin_sim_create_stream() => stream::create(0);
+    hostpin_sim_create_blocking_stream() => stream::create_blocking();
     hostpin_sim_alloc_device(len) => memory::allocate(Kind::Device, len, 0);
     hostpin_sim_end_capture(handle) => capture::end(handle);
     hostpin_sim_capture_of(handle) => capture_of(handle);

@@ -112,6 +112,8 @@ impl State {
         let (limit, same_address) = match kind {
             Kind::Device => (self.settings.device_memory, false),
             Kind::Managed => (usize::MAX, true),
+            // Unified addressing gives the vendor's own allocations one address everywhere.
+            Kind::Host if is(Family::Cuda) || is(Family::Hip) => (self.settings.pin_cap, true),
             _ => (
                 self.settings.pin_cap,
                 self.settings.has(Attribute::SameAddress),

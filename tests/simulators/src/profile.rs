@@ -30,6 +30,7 @@ pub enum Status {
     CaptureUnsupported,
     CaptureInvalidated,
     CaptureIsolation,
+    CaptureImplicit,
     CapturedEvent,
     Unknown,
     /// An injected number, whatever it means to the vendor.

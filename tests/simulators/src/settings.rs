@@ -159,7 +159,7 @@ fn apply_one(key: &str, value: &str) -> Option<()> {
 
 /// `pattern`, if some exported function answers to it.
 pub(crate) fn call(pattern: &str) -> Option<&str> {
-    const SOME_LACK: [&str; 8] = [
+    const SOME_LACK: [&str; 9] = [
         "init",
         "pointer_info",
         "managed_alloc",
@@ -168,6 +168,7 @@ pub(crate) fn call(pattern: &str) -> Option<&str> {
         "copy_batch",
         "capture",
         "fill",
+        "event_elapsed",
     ];
     let known = SOME_LACK.contains(&pattern) || calls().iter().any(|call| call.matches(pattern));
     known.then_some(pattern)

@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::engine::{self, Work};
-use crate::profile::require;
-use crate::state::{self, State};
-use crate::{Result, Status, device, framework};
+use crate::profile::{is, profile, require};
+use crate::state::{self, Guard, State};
+use crate::{Family, Result, Status, device, framework};
 
 const NON_BLOCKING: u32 = 1;
 const BLOCKING_SYNC: u32 = 1;
@@ -50,6 +50,8 @@ pub(crate) struct Event {
     /// The capture that it was last recorded in.
     capture: Option<usize>,
     fired: Option<Instant>,
+    /// How many threads wait for it under HIP's lock, which asking about it needs too.
+    lockers: usize,
 }
 
 pub(crate) struct Streams {
@@ -132,6 +134,15 @@ impl Streams {
                 (this.origin == Origin::Default) != (other.origin == Origin::Default);
             other.device == this.device && other.blocking && one_is_default
         })
+    }
+
+    /// The capture that work in this stream would join without being told to. Only the default
+    /// stream has one, while a blocking stream of its device is being captured.
+    pub fn implicit_capture(&self, key: usize) -> Option<usize> {
+        let this = Some(&self.all[&key]).filter(|stream| stream.origin == Origin::Default)?;
+        let others = self.all.values();
+        let mut blocking = others.filter(|other| other.blocking && other.device == this.device);
+        blocking.find_map(|other| other.capture)
     }
 
     pub fn is_idle(&self, key: usize) -> bool {
@@ -241,6 +252,9 @@ impl State {
         if let Some(capture) = self.streams.get(key).capture {
             return self.captures.add(capture, work);
         }
+        if let Some(capture) = self.streams.implicit_capture(key) {
+            return self.captures.invalidate(capture, Status::CaptureImplicit);
+        }
         let waits = self.streams.implicit_waits(key).into_iter().map(Work::Wait);
         self.streams.get(key).queue.extend(waits.chain([work]));
         engine::wake();
@@ -261,11 +275,35 @@ impl State {
     /// The event, which cannot be asked about if it was recorded in a capture.
     fn real_event(&mut self, handle: usize) -> Result<Event> {
         let event = *self.streams.event(handle)?;
-        match event.capture {
+        let mut capture = event.capture;
+        // From 6.2, HIP reads the capture status through the event's raw pointer to its stream.
+        if let Some((key, _)) = event.position
+            && is(Family::Hip)
+            && device::version() >= 60_200_000
+        {
+            let stream = self.streams.all.get(&key);
+            match stream.filter(|stream| stream.origin != Origin::Destroyed) {
+                Some(stream) => capture = capture.or(stream.capture),
+                None => self.violate("an event was used after its stream was destroyed".to_owned()),
+            }
+        }
+        match capture {
             Some(capture) => self.captures.invalidate(capture, Status::CapturedEvent),
             None => Ok(event),
         }
     }
+
+    fn has_fired(&self, event: Event) -> Result {
+        let fired = event.position.is_none_or(|p| self.streams.has_reached(p));
+        require(fired, Status::NotReady)
+    }
+}
+
+/// The state, once no thread holds the event's lock.
+fn lock_event(handle: usize) -> Guard {
+    state::wait(state::lock(), |state| {
+        (state.streams.events.get(&handle)).is_none_or(|event| event.lockers == 0)
+    })
 }
 
 /// Creates a stream on the current device.
@@ -277,7 +315,14 @@ pub fn create(flags: u32) -> Result<usize> {
     Ok(state.add_stream(device, Origin::Created { foreign }, flags == 0 && !foreign))
 }
 
-/// Gives up a stream. Its work still runs.
+/// Creates a framework's stream that waits for the default one, and is waited for by it.
+pub(crate) fn create_blocking() -> Result<usize> {
+    let key = create(0)?;
+    state::lock().streams.get(key).blocking = true;
+    Ok(key)
+}
+
+/// Gives up a stream. Its work still runs, and HIP waits for it.
 pub fn destroy(handle: usize) -> Result {
     let mut state = state::lock();
     let key = state.stream_key(handle, || Err(Status::InvalidHandle))?;
@@ -285,8 +330,12 @@ pub fn destroy(handle: usize) -> Result {
         state.violate(format!("a framework's stream {handle:#x} was destroyed"));
     }
     state.streams.get(key).origin = Origin::Destroyed;
+    let end = state.streams.end_of(key);
     state.streams.forget_if_finished(key);
-    Ok(())
+    match is(Family::Hip) {
+        true => engine::wait_for(state, &[end]).map(drop),
+        false => Ok(()),
+    }
 }
 
 /// Fails with `NotReady` while the stream has work.
@@ -300,6 +349,9 @@ pub fn query(handle: usize) -> Result {
 pub fn synchronize(handle: usize) -> Result {
     let mut state = state::lock();
     let end = state.stream_end(handle)?;
+    // CUDA would sleep only in a context that was made for that, which a primary one is not.
+    let spins = matches!(profile().family, Family::Cuda | Family::Hip) && !framework::is_calling();
+    state.count("spinning_waits", spins.into());
     engine::wait_for(state, &[end]).map(drop)
 }
 
@@ -342,6 +394,7 @@ pub fn create_event(flags: u32) -> Result<usize> {
         position: None,
         capture: None,
         fired: None,
+        lockers: 0,
     };
     state.streams.events.insert(handle, event);
     Ok(handle)
@@ -374,31 +427,43 @@ pub fn record_event(handle: usize, stream: usize) -> Result {
 
 /// Fails with `NotReady` until the event's work has finished.
 pub fn query_event(handle: usize) -> Result {
-    let mut state = state::lock();
-    let position = state.real_event(handle)?.position;
-    require(
-        position.is_none_or(|p| state.streams.has_reached(p)),
-        Status::NotReady,
-    )
+    let mut state = lock_event(handle);
+    let event = state.real_event(handle)?;
+    state.has_fired(event)
 }
 
 /// Waits for the event's work.
 pub fn synchronize_event(handle: usize) -> Result {
     let mut state = state::lock();
     let event = state.real_event(handle)?;
-    state.count(
-        "spinning_waits",
-        usize::from(event.flags & BLOCKING_SYNC == 0),
-    );
-    engine::wait_for(state, event.position.as_slice()).map(drop)
+    let sleeps = match is(Family::Hip) {
+        // Older versions ignore the flag, and newer ones heed it only when it stands alone.
+        true => device::version() >= 70_000_000 && event.flags == BLOCKING_SYNC,
+        false => event.flags & BLOCKING_SYNC != 0,
+    };
+    state.count("spinning_waits", usize::from(!sleeps));
+    let locks = usize::from(is(Family::Hip));
+    state.streams.event(handle)?.lockers += locks;
+    let waited = engine::wait_for(state, event.position.as_slice()).map(drop);
+    if let Ok(event) = state::lock().streams.event(handle) {
+        event.lockers -= locks;
+    }
+    state::notify();
+    waited
 }
 
 /// The milliseconds between two events. It times the simulator, not a device.
 pub fn elapsed(start: usize, end: usize) -> Result<f32> {
     let fired = |handle| {
-        query_event(handle)?;
-        let event = state::lock().real_event(handle)?;
-        (event.fired.filter(|_| event.flags & NO_TIMING == 0)).ok_or(Status::InvalidHandle)
+        let mut state = lock_event(handle);
+        // Here HIP looks at the events alone, and never at their streams.
+        let event = match is(Family::Hip) {
+            true => *state.streams.event(handle)?,
+            false => state.real_event(handle)?,
+        };
+        require(event.flags & NO_TIMING == 0, Status::InvalidHandle)?;
+        state.has_fired(event)?;
+        event.fired.ok_or(Status::InvalidHandle)
     };
     Ok(fired(end)?.duration_since(fired(start)?).as_secs_f32() * 1000.0)
 }

@@ -55,6 +55,11 @@ impl Sim {
         call!(self, "create_stream"() -> usize)
     }
 
+    /// A new stream that waits for the default one, and is waited for by it.
+    pub fn create_blocking_stream(&self) -> usize {
+        call!(self, "create_blocking_stream"() -> usize)
+    }
+
     /// Waits for what is queued on `stream`.
     #[track_caller]
     pub fn synchronize(&self, stream: usize) {

@@ -62,10 +62,14 @@ fn rarer_numbers_have_their_kinds_and_supa_trusts_none() {
         ];
         let cuda_only = [
             (46, Unavailable),
+            (226, DeviceLost),
             (714, DeviceLost),
             (718, DeviceLost),
+            (721, DeviceLost),
             (802, Unavailable),
             (804, Unavailable),
+            (810, DeviceLost),
+            (911, DeviceLost),
         ];
         let check = |(code, kind), applies| {
             sim.fail_nth("register", 1, Status::Code(code));

@@ -2,7 +2,7 @@
 
 use accelerator_api::{Advice, Capabilities, CopyOp, Direction, ErrorKind, HostRange, Location};
 use accelerator_api::{MemoryHandle, RegisterFlags, Token};
-use hostpin_testkit::{Registration, Vendor};
+use hostpin_testkit::{Registration, Vendor, page_size, vm_locked};
 
 use crate::{Bench, CUDA_AND_ROCM, LEN, WITH_CAPTURE, map, on_each, open, pages, part, pattern};
 use crate::{read, register, unregister, write};
@@ -130,6 +130,22 @@ fn asking_for_much_managed_memory_is_a_violation_unless_it_is_allowed() {
         sim.set("managed_cap:1GiB,report_leaks:0");
         assert_eq!(violations(128 << 20), 0);
     });
+}
+
+#[test]
+fn pages_that_cuda_would_leave_unlocked_are_locked_while_they_are_registered() {
+    for (walks_page_tables, locked) in [(0, 0), (1, LEN - page_size())] {
+        let settings = format!("attribute:host_page_tables={walks_page_tables}");
+        on_each(&[Vendor::Cuda], &settings, |sim| {
+            // The first page is shared with a neighbour, whose lock must not be ours to undo.
+            let (device, range) = (open(sim, 0), part(pages(), 1, LEN - 1));
+            let before = vm_locked();
+            register(&device, range).unwrap();
+            assert_eq!(vm_locked(), before + locked);
+            unregister(&device, range).unwrap();
+            assert_eq!(vm_locked(), before);
+        });
+    }
 }
 
 #[test]

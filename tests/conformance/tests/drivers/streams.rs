@@ -1,6 +1,6 @@
 //! Copies, streams and events.
 
-use accelerator_api::{Direction, StreamHandle};
+use accelerator_api::{Capabilities, Direction, ErrorKind, StreamHandle};
 use hostpin_testkit::{Isolated, Sim, Vendor, wait_until};
 
 use crate::loading::use_library_without;
@@ -160,5 +160,94 @@ fn a_cuda_batch_also_works_where_the_batch_call_is_refused() {
         sim.drain();
         assert_eq!((read(bench.target), sim.calls("copy")), (pattern(), 96));
         bench.finish(sim);
+    });
+}
+
+#[test]
+fn an_event_can_be_polled_while_another_thread_waits_for_it() {
+    on_each(&Vendor::ALL, "", |sim| unsafe {
+        let bench = Bench::new(open(sim, 0));
+        let (device, event) = (&bench.device, bench.device.create_event().unwrap());
+        sim.hold_all();
+        device.record_event(event, bench.stream).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| device.synchronize_event(event).unwrap());
+            wait_until("a waiter", || {
+                sim.get("waiting") + sim.calls("event_query") > 0
+            });
+            let poll = scope.spawn(|| device.query_event(event));
+            let _release = Release(sim);
+            wait_until("the poll's answer", || poll.is_finished());
+            assert_eq!(poll.join().unwrap(), Ok(false));
+        });
+    });
+}
+
+/// Releases every stream when dropped, so that a failing test ends.
+struct Release(Sim);
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        self.0.release_all();
+    }
+}
+
+#[test]
+fn giving_up_a_busy_stream_does_not_wait_and_leaves_nothing() {
+    on_each(&Vendor::ALL, "", |sim| unsafe {
+        let bench = Bench::new(open(sim, 0));
+        let stream = bench.device.create_stream().unwrap();
+        sim.hold_all();
+        bench.upload(stream);
+        std::thread::scope(|scope| {
+            let destroyer = scope.spawn(|| bench.device.destroy_stream(stream).unwrap());
+            let _release = Release(sim);
+            wait_until("the stream's end", || destroyer.is_finished());
+        });
+        sim.drain();
+        assert_eq!(sim.read_device(bench.memory.0 as usize, LEN), pattern());
+        bench.finish(sim);
+    });
+}
+
+#[test]
+fn an_event_outlives_its_stream() {
+    let check = |sim: Sim| unsafe {
+        let device = open(sim, 0);
+        let (stream, event) = (device.create_stream(), device.create_event().unwrap());
+        let stream = stream.unwrap();
+        device.record_event(event, stream).unwrap();
+        sim.drain();
+        device.destroy_stream(stream).unwrap();
+        assert_eq!(device.query_event(event), Ok(true));
+        device.synchronize_event(event).unwrap();
+        device.destroy_event(event).unwrap();
+        sim.assert_clean();
+    };
+    on_each(&Vendor::ALL, "", check);
+    on_each(&[Vendor::Rocm], "version:50221153", check);
+}
+
+#[test]
+fn cuda_offers_no_batch_where_registered_memory_has_another_address() {
+    on_each(&[Vendor::Cuda], "attribute:same_address=0", |sim| {
+        let bench = Bench::new(open(sim, 0));
+        let capabilities = bench.device.info().capabilities;
+        assert!(!capabilities.contains(Capabilities::BATCH_COPIES));
+        bench.round_trip();
+        bench.finish(sim);
+    });
+    // A driver that had missed the attribute would lose the device.
+    on_each(&[Vendor::Cuda], "report_leaks:0", |sim| unsafe {
+        let device = open(sim, 0);
+        sim.set("attribute:same_address=0");
+        let bench = Bench::new(device);
+        let ops = [bench.op(bench.source, 0)];
+        (bench
+            .device
+            .copy_batch(bench.stream, Direction::Upload, &ops))
+        .unwrap();
+        let why = bench.device.synchronize_stream(bench.stream).unwrap_err();
+        assert_eq!(why.kind(), ErrorKind::DeviceLost);
     });
 }

@@ -99,13 +99,17 @@ fn cudarc_has_the_same_constants() {
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE CU_MEMORYTYPE_HOST CUDA_ERROR_STUB_LIBRARY
         CUDA_ERROR_HARDWARE_STACK_ERROR CUDA_ERROR_INVALID_PC CUDA_ERROR_NOT_PERMITTED
         CUDA_ERROR_SYSTEM_NOT_READY CUDA_ERROR_SYSTEM_DRIVER_MISMATCH
-        CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE
+        CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE CUDA_ERROR_EXTERNAL_DEVICE
+        CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
     };
     let casts_or_after_11_4 = [
         "CU_DEVICE_CPU",
         "CU_STREAM_LEGACY",
         "CU_MEMCPY_SRC_ACCESS_ORDER_STREAM",
         "CUDA_ERROR_DEVICE_UNAVAILABLE",
+        "CUDA_ERROR_CONTAINED",
+        "CUDA_ERROR_TENSOR_MEMORY_LEAK",
+        "CUDA_ERROR_MPS_CLIENT_TERMINATED",
     ];
     compare(constants(Vendor::Cuda), &theirs, &casts_or_after_11_4);
 }
@@ -121,7 +125,7 @@ fn hip_sys_has_the_same_signatures() {
         hipMemAdvise(_, _, _, _) hipMemPrefetchAsync(_, _, _, _)
         hipStreamCreateWithFlags(_, _) hipStreamDestroy(_) hipStreamSynchronize(_)
         hipStreamWaitEvent(_, _, _) hipEventCreateWithFlags(_, _) hipEventDestroy(_)
-        hipEventRecord(_, _) hipEventQuery(_) hipEventSynchronize(_)
+        hipEventRecord(_, _) hipEventQuery(_) hipEventElapsedTime(_, _, _) hipStreamQuery(_)
         hipStreamIsCapturing(_, _) hipThreadExchangeStreamCaptureMode(_) hipGetDevice(_)
         hipSetDevice(_) hipGetErrorName(_) hipGetLastError() hipPeekAtLastError()
         hipRuntimeGetVersion(_) hipPointerGetAttributes(_, _) hipMemcpyAsync(_, _, _, _, _)

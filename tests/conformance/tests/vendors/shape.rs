@@ -22,6 +22,7 @@ fn reduce(name: &str) -> String {
         None => match &*last(name) {
             "u64" => "address",
             "usize" => "size",
+            "f32" => "float",
             "i8" | "u8" => "char",
             "i32" | "cudaError_enum" | "hipError_t" => "int",
             "u32"

@@ -57,6 +57,11 @@ static CUDA: Profile = Profile {
             905,
             c"CUDA_ERROR_STREAM_CAPTURE_ISOLATION",
         ),
+        (
+            Status::CaptureImplicit,
+            906,
+            c"CUDA_ERROR_STREAM_CAPTURE_IMPLICIT",
+        ),
         (Status::CapturedEvent, 907, c"CUDA_ERROR_CAPTURED_EVENT"),
         (Status::Unknown, 999, c"CUDA_ERROR_UNKNOWN"),
     ],
@@ -239,9 +244,5 @@ fn batch([to, from, lens]: [In<usize>; 3], count: usize, on: usize) -> Result {
         return Err(Status::CaptureUnsupported);
     }
     let requests = (0..count).map(|i| Ok((to.at(i)?, from.at(i)?, lens.at(i)?)));
-    copy::many(
-        &requests.collect::<Result<Vec<_>>>()?,
-        Direction::Inferred,
-        on,
-    )
+    copy::batch(&requests.collect::<Result<Vec<_>>>()?, on)
 }

@@ -53,6 +53,11 @@ static HIP: Profile = Profile {
             905,
             c"hipErrorStreamCaptureIsolation",
         ),
+        (
+            Status::CaptureImplicit,
+            906,
+            c"hipErrorStreamCaptureImplicit",
+        ),
         (Status::CapturedEvent, 907, c"hipErrorCapturedEvent"),
         (Status::Unknown, 999, c"hipErrorUnknown"),
     ],
@@ -111,7 +116,7 @@ simulator! { HIP;
     event_record hipEventRecord(event: usize, on: usize) => stream::record_event(event, on);
     event_query hipEventQuery(event: usize) => stream::query_event(event);
     event_sync hipEventSynchronize(event: usize) => stream::synchronize_event(event);
-    event_elapsed hipEventElapsedTime(out: Out<f32>, start: usize, end: usize) =>
+    event_query hipEventElapsedTime(out: Out<f32>, start: usize, end: usize) =>
         out.set(stream::elapsed(start, end)?);
     capture hipStreamIsCapturing(handle: usize, out: Out<u32>) => out.set(capture::status(handle)?);
     capture hipStreamBeginCapture(handle: usize, mode: u32) => capture::begin_in_mode(handle, mode);

@@ -99,6 +99,10 @@ fn pinning_for_one_device_opens_no_context_on_another_and_keeps_the_callers() {
             sim.use_device(2);
             let gpu = Accelerator::open(&format!("{}:1", vendor.driver())).unwrap();
             let work = || {
+                // On SUPA, a thread that is put back on device 0 makes a context there.
+                if vendor == Vendor::Supa {
+                    sim.use_device(2);
+                }
                 let before = sim.current_device();
                 let (buffer, device) = (gpu.alloc::<u8>(MIB), gpu.alloc_device::<u8>(MIB));
                 let copy = gpu

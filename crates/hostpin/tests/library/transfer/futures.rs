@@ -64,7 +64,7 @@ fn an_async_block_awaits_a_round_trip_on_another_thread() {
 
 #[test]
 fn a_pending_future_sleeps_in_the_driver_and_wakes_its_latest_task_once() {
-    setup().on_each(&[Vendor::Cuda, Vendor::Rocm], |rig| {
+    setup().on(Vendor::Cuda, |rig| {
         let (sim, stream) = (rig.sim(), rig.gpu.stream().unwrap());
         let [first, latest] = [(); 2].map(|()| Arc::<Task>::default());
         sim.hold_all();
