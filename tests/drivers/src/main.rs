@@ -2,6 +2,8 @@
 //!
 //! Without a plugin it checks the model driver, broken in the way that `FAULT` names.
 
+mod copies;
+mod memory;
 mod model;
 mod queues;
 
@@ -15,8 +17,11 @@ accelerator_api::export_driver!(model, model::Model);
 
 /// Whether the model is to have the fault called `name`.
 fn fault(name: &str) -> bool {
-    static FAULTS: LazyLock<String> = LazyLock::new(|| std::env::var("FAULT").unwrap_or_default());
-    FAULTS.split(',').any(|fault| fault == name)
+    static FAULTS: LazyLock<Vec<String>> = LazyLock::new(|| {
+        let names = std::env::var("FAULT").unwrap_or_default();
+        names.split_terminator(',').map(str::to_owned).collect()
+    });
+    FAULTS.iter().any(|fault| fault == name)
 }
 
 fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {

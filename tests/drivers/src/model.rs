@@ -3,93 +3,48 @@
 //! It panics on a call that the trait's safety rules forbid, so a sound model that passes also
 //! shows that the contract makes no such call. Under `FAULT=locks` it pins with `mlock`.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::ptr::{self, NonNull};
+use std::collections::BTreeSet;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard};
-use std::thread::{self, ThreadId};
+use std::thread;
 
 use accelerator_api::*;
 
-use crate::fault;
-use crate::queues::{Queues, Work};
+use crate::memory::{self, Memory};
+use crate::queues::{self, Transfer};
+use crate::{copies, fault};
 
-const MEMORY: usize = 1 << 30;
 const HOSTILE: &str = "<b a=\"1\">&amp; ]]> \u{1b}[2J \u{ffff} caf\u{e9}";
 
 #[derive(Debug, Default)]
-pub struct Model(Mutex<State>);
-
-#[derive(Debug, Default)]
-struct State {
-    /// Registered ranges and pinned allocations, by start, with the thread that made each.
-    pinned: BTreeMap<usize, (HostRange, ThreadId)>,
-    /// The length of every allocation, by start.
-    allocations: BTreeMap<usize, usize>,
-    /// What a range held when it was first registered.
-    first_contents: HashMap<HostRange, Vec<u8>>,
+pub struct Model {
+    memory: Mutex<Memory>,
     /// Live streams and events.
-    handles: HashSet<u64>,
-    last_handle: u64,
-    queues: Queues,
-    leaked: usize,
-    wedged: bool,
-}
-
-impl State {
-    fn pinned_in(&self, start: usize, end: usize) -> Option<HostRange> {
-        let (_, &(range, _)) = self.pinned.range(..end).next_back()?;
-        (range.end() > start).then_some(range)
-    }
-
-    fn new_handle(&mut self) -> u64 {
-        self.last_handle += 1;
-        self.handles.insert(self.last_handle);
-        self.last_handle
-    }
-
-    /// The queues, for a call on these streams and events.
-    fn queues(&mut self, handles: &[u64]) -> &mut Queues {
-        assert!(
-            handles
-                .iter()
-                .all(|it| *it == 0 || self.handles.contains(it))
-        );
-        &mut self.queues
-    }
-
-    fn allocate(&mut self, len: usize) -> Result<NonNull<u8>> {
-        let access = libc::PROT_READ | libc::PROT_WRITE;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        // SAFETY: the mapping is new.
-        let start = unsafe { libc::mmap(ptr::null_mut(), len, access, flags, -1, 0) };
-        if start == libc::MAP_FAILED || self.wedged || self.leaked >= MEMORY {
-            self.wedged = fault("wedged-by-failure");
-            let kind = match fault("wrong-error-kind") {
-                true => ErrorKind::Other,
-                false => ErrorKind::OutOfMemory,
-            };
-            return Err(Error::new(kind, "mmap"));
-        }
-        self.allocations.insert(start as usize, len);
-        Ok(NonNull::new(start.cast()).expect("a mapping is not null"))
-    }
-
-    fn free(&mut self, start: usize) -> Result<()> {
-        let len = self.allocations.remove(&start).expect("a live allocation");
-        assert!(!self.queues.uses(start, start + len), "freed during a copy");
-        if fault("free-leaks") {
-            self.leaked += len;
-        } else {
-            // SAFETY: the mapping is ours, and nothing uses it.
-            unsafe { libc::munmap(start as *mut _, len) };
-        }
-        Ok(())
-    }
+    handles: Mutex<BTreeSet<u64>>,
+    last_handle: AtomicU64,
+    /// A bit for each device that has been opened.
+    opened: AtomicU64,
 }
 
 impl Model {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().expect("no earlier call panicked")
+    fn state(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().expect("no earlier call panicked")
+    }
+
+    fn handles(&self) -> MutexGuard<'_, BTreeSet<u64>> {
+        self.handles.lock().expect("no earlier call panicked")
+    }
+
+    fn new_handle(&self) -> u64 {
+        let handle = self.last_handle.fetch_add(1, Ordering::Relaxed) + 1;
+        self.handles().insert(handle);
+        handle
+    }
+
+    fn live(&self, handle: u64) -> u64 {
+        assert!(handle == 0 || self.handles().contains(&handle));
+        handle
     }
 }
 
@@ -124,7 +79,7 @@ unsafe impl Driver for Model {
         };
         let mut info = DeviceInfo::new(name, Capabilities::all());
         info.traits = Traits::PORTABLE;
-        info.total_memory = Some(MEMORY as u64);
+        info.total_memory = Some(memory::TOTAL as u64);
         if fault("locks") {
             info.capabilities -= Capabilities::QUERY;
             info.traits |= Traits::LOCK_ONLY | Traits::MEMLOCK_APPLIES;
@@ -144,7 +99,11 @@ unsafe impl Driver for Model {
         Ok(info)
     }
 
-    fn open(&self, _: u32) -> Result<()> {
+    fn open(&self, ordinal: u32) -> Result<()> {
+        let again = self.opened.fetch_or(1 << ordinal, Ordering::Relaxed) & 1 << ordinal != 0;
+        if again && fault("opening-again-resets-streams") {
+            queues::discard_all();
+        }
         Ok(())
     }
 
@@ -172,6 +131,9 @@ unsafe impl Driver for Model {
             || (fault("read-only-missing") && flags.contains(RegisterFlags::READ_ONLY))
         {
             return refuse("the model refuses");
+        }
+        if fault("read-only-sticks") && flags.contains(RegisterFlags::READ_ONLY) {
+            state.ignores_downloads.push(range);
         }
         if fault("register-does-nothing") {
             return Ok(Token::NONE);
@@ -206,7 +168,7 @@ unsafe impl Driver for Model {
         let (known, owner) = state.pinned.remove(&range.start()).expect("a registration");
         assert_eq!((known, token), (range, Token(!range.start() as u64)));
         assert!(
-            !state.queues.uses(range.start(), range.end()),
+            !queues::uses(range.start(), range.end()),
             "unregistered during a copy"
         );
         if fault("bound-to-thread") && owner != thread::current().id() {
@@ -220,8 +182,11 @@ unsafe impl Driver for Model {
     }
 
     fn is_registered(&self, _: &(), address: usize) -> Result<bool> {
-        Ok(fault("everything-is-registered")
-            || self.state().pinned_in(address, address + 1).is_some())
+        let mut whole = self.state().pinned_in(address, address + 1);
+        if fault("registered-length-cut-to-32-bits") {
+            whole = whole.filter(|it| address - it.start() < it.len() as u32 as usize);
+        }
+        Ok(fault("everything-is-registered") || whole.is_some())
     }
 
     unsafe fn device_pointer(&self, _: &(), range: HostRange, _: Token) -> Result<u64> {
@@ -274,15 +239,13 @@ unsafe impl Driver for Model {
                 }
             });
         }
-        Ok(StreamHandle(self.state().new_handle()))
+        queues::create_stream();
+        Ok(StreamHandle(self.new_handle()))
     }
 
     unsafe fn destroy_stream(&self, _: &(), stream: StreamHandle) -> Result<()> {
-        let mut state = self.state();
-        assert!(state.handles.remove(&stream.0));
-        if fault("destroy-drops-work") {
-            state.queues.discard(stream.0);
-        }
+        assert!(self.handles().remove(&stream.0));
+        queues::destroy_stream(stream.0);
         Ok(())
     }
 
@@ -290,7 +253,7 @@ unsafe impl Driver for Model {
         if fault("no-default-stream") && stream.0 == 0 {
             return Err(Error::new(ErrorKind::InvalidValue, "modelSync"));
         }
-        self.state().queues(&[stream.0]).run_stream(stream.0);
+        queues::synchronize_stream(self.live(stream.0));
         Ok(())
     }
 
@@ -309,36 +272,33 @@ unsafe impl Driver for Model {
     }
 
     fn create_event(&self, _: &()) -> Result<EventHandle> {
-        Ok(EventHandle(self.state().new_handle()))
+        Ok(EventHandle(self.new_handle()))
     }
 
     unsafe fn destroy_event(&self, _: &(), event: EventHandle) -> Result<()> {
-        assert!(self.state().handles.remove(&event.0));
+        assert!(self.handles().remove(&event.0));
+        queues::destroy_event(event.0);
         Ok(())
     }
 
     unsafe fn record_event(&self, _: &(), event: EventHandle, stream: StreamHandle) -> Result<()> {
-        self.state()
-            .queues(&[event.0, stream.0])
-            .record(event.0, stream.0);
+        queues::record(self.live(event.0), self.live(stream.0));
         Ok(())
     }
 
     unsafe fn query_event(&self, _: &(), event: EventHandle) -> Result<bool> {
-        Ok(fault("event-fires-early") || self.state().queues(&[event.0]).poll(event.0))
+        Ok(fault("event-fires-early") || queues::poll(self.live(event.0)))
     }
 
     unsafe fn synchronize_event(&self, _: &(), event: EventHandle) -> Result<()> {
         if !fault("event-returns-early") {
-            self.state().queues(&[event.0]).run_event(event.0);
+            queues::synchronize_event(self.live(event.0));
         }
         Ok(())
     }
 
     unsafe fn wait_event(&self, _: &(), stream: StreamHandle, event: EventHandle) -> Result<()> {
-        self.state()
-            .queues(&[event.0, stream.0])
-            .wait(stream.0, event.0);
+        queues::wait(self.live(stream.0), self.live(event.0));
         Ok(())
     }
 
@@ -349,48 +309,7 @@ unsafe impl Driver for Model {
         direction: Direction,
         op: &CopyOp,
     ) -> Result<()> {
-        let (mut state, upload) = (self.state(), direction == Direction::Upload);
-        let (mut host, mut len) = (op.host.start(), op.host.len());
-        let mut device = (op.memory.0 + op.offset) as usize;
-        let (start, size) = state
-            .allocations
-            .range(..=device)
-            .next_back()
-            .expect("an allocation");
-        assert!(device + len <= start + size, "out of bounds");
-        match state.pinned_in(host, op.host.end()) {
-            Some(whole) => {
-                assert!(
-                    whole.start() <= host && op.host.end() <= whole.end(),
-                    "across a border"
-                );
-                assert_eq!(op.token, Token(!whole.start() as u64));
-                if let Some(old) = state.first_contents.get(&whole).filter(|_| upload) {
-                    host = old.as_ptr() as usize + (host - whole.start());
-                }
-            }
-            None if fault("needs-pinned-memory") => return Err(Error::unsupported("modelCopy")),
-            None => assert!(op.token == Token::NONE || fault("host-alloc-is-pageable")),
-        }
-        if fault("copy-drops-tail") {
-            len -= len % 4;
-        }
-        if fault("download-overruns") && !upload {
-            len = len
-                .next_multiple_of(4)
-                .min(op.host.end().next_multiple_of(4096) - host);
-        }
-        if fault("upload-ignores-offset") && upload {
-            device = op.memory.0 as usize;
-        }
-        let (from, to) = match upload != fault("copy-swaps-direction") {
-            true => (host, device),
-            false => (device, host),
-        };
-        state
-            .queues(&[stream.0])
-            .push(stream.0, Work::Copy { from, to, len });
-        Ok(())
+        copies::copy(&mut self.state(), self.live(stream.0), direction, op)
     }
 
     unsafe fn copy_batch(
@@ -400,9 +319,8 @@ unsafe impl Driver for Model {
         direction: Direction,
         ops: &[CopyOp],
     ) -> Result<()> {
-        let mut ops = ops.iter().rev().skip(fault("batch-drops-last").into());
-        // SAFETY: the caller vouches for each copy.
-        ops.try_for_each(|op| unsafe { self.copy(&(), stream, direction, op) })
+        copies::copy_batch(&self.state(), self.live(stream.0), direction, ops);
+        Ok(())
     }
 
     fn alloc_managed(&self, _: &(), len: usize) -> Result<NonNull<u8>> {
@@ -417,7 +335,10 @@ unsafe impl Driver for Model {
         self.state().free(range.start())
     }
 
-    unsafe fn advise(&self, _: &(), _: HostRange, advice: Advice, _: Location) -> Result<()> {
+    unsafe fn advise(&self, _: &(), range: HostRange, advice: Advice, _: Location) -> Result<()> {
+        if fault("read-mostly-goes-stale") && advice == Advice::SetReadMostly {
+            self.state().ignores_downloads.push(range);
+        }
         match fault("advice-missing") && advice == Advice::UnsetAccessedBy {
             true => Err(Error::unsupported("advise")),
             false => Ok(()),
@@ -427,10 +348,16 @@ unsafe impl Driver for Model {
     unsafe fn prefetch(
         &self,
         _: &(),
-        _: StreamHandle,
+        stream: StreamHandle,
         range: HostRange,
         _: Location,
     ) -> Result<()> {
+        let (from, to, len) = (range.start(), range.start(), range.len());
+        let mut transfer = Transfer { from, to, len };
+        if fault("prefetch-moves-old-bytes") {
+            transfer = transfer.snapshot();
+        }
+        queues::submit(self.live(stream.0), &[transfer], false);
         if fault("prefetch-loses-data") {
             // SAFETY: the range is live managed memory.
             unsafe { range.as_ptr().write_bytes(0, range.len()) };

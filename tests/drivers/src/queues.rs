@@ -1,37 +1,88 @@
-//! The model's streams and events.
+//! The model's streams and events, and the faults in their order.
 //!
 //! Work runs as late as the rules allow: only when something waits for it or polls it. So a driver
-//! that reports work finished early is caught every time, whatever the machine's load.
+//! that reports work finished early is caught every time, whatever the machine's load. Under
+//! `FAULT=threads` each stream has a thread that runs its work at once, as most drivers' have.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard};
+use std::thread::{self, ThreadId};
+use std::time::Duration;
 
 use crate::fault;
 
 /// A stream, and how many pieces of its work come before the point.
 type Point = (u64, usize);
 
+static QUEUES: LazyLock<Mutex<Queues>> = LazyLock::new(Mutex::default);
+/// A stream's thread has finished a piece of work.
+static PROGRESS: Condvar = Condvar::new();
+
 #[derive(Debug, Clone, Copy)]
-pub enum Work {
-    Copy {
-        from: usize,
-        to: usize,
-        len: usize,
-    },
+pub struct Transfer {
+    pub from: usize,
+    pub to: usize,
+    pub len: usize,
+}
+
+impl Transfer {
+    pub fn run(self) {
+        // SAFETY: the caller of `copy` keeps both ends valid until the copy has run.
+        unsafe { std::ptr::copy(self.from as *const u8, self.to as *mut u8, self.len) };
+    }
+
+    /// Makes the transfer read a copy of what its source holds now. The copy is never freed.
+    pub fn snapshot(self) -> Self {
+        let (to, len) = (vec![0_u8; self.len].leak().as_mut_ptr() as usize, self.len);
+        Self { to, len, ..self }.run();
+        Self { from: to, ..self }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Work {
+    Copy(Transfer),
     WaitFor(Point),
     /// The mistake of looking an event up when the wait runs, not when it is queued.
     WaitForEvent(u64),
+    Nothing,
 }
 
 #[derive(Debug, Default)]
 struct Stream {
     pending: VecDeque<Work>,
     done: usize,
+    /// Wakes the stream's thread, once it has one.
+    wake: Option<Arc<Condvar>>,
+    destroyed: bool,
+    // The rest serves only the faults.
+    postponed_waits: Vec<Point>,
+    batched_at_end: usize,
+    end_by_thread: Vec<(ThreadId, usize)>,
 }
 
 #[derive(Debug, Default)]
-pub struct Queues {
-    streams: HashMap<u64, Stream>,
-    events: HashMap<u64, Point>,
+struct Queues {
+    streams: BTreeMap<u64, Stream>,
+    events: BTreeMap<u64, Point>,
+    // The rest serves only the faults.
+    awaited_events: Vec<u64>,
+    last_destroyed_event: Option<Point>,
+    last_destroyed_stream: Option<u64>,
+}
+
+type Guard = MutexGuard<'static, Queues>;
+
+fn lock() -> Guard {
+    QUEUES.lock().expect("no earlier call panicked")
+}
+
+/// Where an event's point is kept.
+fn slot(event: u64) -> u64 {
+    match fault("events-share-slots") {
+        true => event % 64,
+        false => event,
+    }
 }
 
 impl Queues {
@@ -44,79 +95,222 @@ impl Queues {
         (stream, queue.done + queue.pending.len())
     }
 
-    pub fn push(&mut self, stream: u64, work: Work) {
-        self.stream(stream).pending.push_back(work);
+    fn left_before(&mut self, (stream, count): Point) -> usize {
+        count.saturating_sub(self.stream(stream).done)
     }
 
-    /// Runs one piece of the work before `point`. Returns false if there was none left.
-    fn step(&mut self, (stream, count): Point) -> bool {
+    fn push(&mut self, stream: u64, work: Work) {
         let queue = self.stream(stream);
-        if queue.done >= count {
-            return false;
+        queue.pending.push_back(work);
+        queue.batched_at_end = 0;
+        if fault("synchronize-misses-other-threads") {
+            let end = queue.done + queue.pending.len();
+            queue.end_by_thread.push((thread::current().id(), end));
         }
-        queue.done += 1;
-        let next = match fault("stream-reorders") {
-            true => queue.pending.pop_back(),
-            false => queue.pending.pop_front(),
-        };
-        match next {
-            // SAFETY: the caller of `copy` keeps both ends valid until the copy has run.
-            Some(Work::Copy { from, to, len }) => unsafe {
-                std::ptr::copy(from as *const u8, to as *mut u8, len);
-            },
-            Some(Work::WaitFor(point)) => self.run_to(point),
-            Some(Work::WaitForEvent(event)) => self.run_event(event),
-            None => {}
+        if fault("threads") {
+            let start = || {
+                thread::spawn(move || serve(stream));
+                Arc::default()
+            };
+            queue.wake.get_or_insert_with(start).notify_one();
         }
-        true
     }
 
     fn run_to(&mut self, point: Point) {
-        while self.step(point) {}
-    }
-
-    pub fn run_stream(&mut self, stream: u64) {
-        let (stream, count) = self.end(stream);
-        let left_out = usize::from(fault("stream-returns-early"));
-        self.run_to((stream, count.saturating_sub(left_out)));
-    }
-
-    pub fn run_event(&mut self, event: u64) {
-        self.run_to(self.events[&event]);
-    }
-
-    pub fn poll(&mut self, event: u64) -> bool {
-        !self.step(self.events[&event])
-    }
-
-    pub fn record(&mut self, event: u64, stream: u64) {
-        if !(fault("event-keeps-first-record") && self.events.contains_key(&event)) {
-            let point = self.end(stream);
-            self.events.insert(event, point);
-        }
-    }
-
-    pub fn wait(&mut self, stream: u64, event: u64) {
-        if fault("wait-follows-event") {
-            self.push(stream, Work::WaitForEvent(event));
-        } else if !fault("wait-does-nothing") {
-            self.push(stream, Work::WaitFor(self.events[&event]));
-        }
-    }
-
-    pub fn discard(&mut self, stream: u64) {
-        let queue = self.stream(stream);
-        queue.done += std::mem::take(&mut queue.pending).len();
-    }
-
-    /// Whether a copy that has yet to run names any of `start..end`.
-    pub fn uses(&self, start: usize, end: usize) -> bool {
-        let mut pending = self.streams.values().flat_map(|stream| &stream.pending);
-        pending.any(|work| match *work {
-            Work::Copy { from, to, len } => {
-                [from, to].iter().any(|&at| at < end && start < at + len)
+        while self.left_before(point) > 0 {
+            let queue = self.stream(point.0);
+            queue.done += 1;
+            let next = match fault("stream-reorders") {
+                true => queue.pending.pop_back(),
+                false => queue.pending.pop_front(),
+            };
+            match next {
+                Some(Work::Copy(transfer)) => transfer.run(),
+                Some(Work::WaitFor(point)) => self.run_to(point),
+                Some(Work::WaitForEvent(event)) => self.run_to(self.events[&slot(event)]),
+                Some(Work::Nothing) | None => {}
             }
-            _ => false,
-        })
+        }
     }
+
+    fn discard(&mut self, stream: u64) {
+        (self.stream(stream).pending.iter_mut()).for_each(|work| *work = Work::Nothing);
+    }
+}
+
+/// Returns once the work before `point` has run.
+fn reach(mut queues: Guard, point: Point) -> Guard {
+    if !fault("threads") {
+        queues.run_to(point);
+    }
+    (PROGRESS.wait_while(queues, |it| it.left_before(point) > 0)).expect("no call panicked")
+}
+
+/// A stream's thread.
+fn serve(stream: u64) {
+    let mut queues = lock();
+    loop {
+        let queue = queues.stream(stream);
+        match queue.pending.front().copied() {
+            None if queue.destroyed => return,
+            None => {
+                let wake = queue.wake.clone().expect("the stream has a thread");
+                queues = wake.wait(queues).expect("no call panicked");
+                continue;
+            }
+            Some(Work::Copy(transfer)) => {
+                drop(queues);
+                transfer.run();
+                queues = lock();
+            }
+            Some(Work::WaitFor(point)) => queues = reach(queues, point),
+            Some(Work::WaitForEvent(event)) => {
+                // The event may stand for later work of this very stream. Giving up on it makes
+                // the fault show in wrong bytes alone, which is harder to catch than a hang.
+                let (point, limit) = (queues.events[&slot(event)], Duration::from_millis(50));
+                let pending = |it: &mut Queues| it.left_before(point) > 0;
+                let waited = PROGRESS.wait_timeout_while(queues, limit, pending);
+                queues = waited.expect("no call panicked").0;
+            }
+            Some(Work::Nothing) => {}
+        }
+        let queue = queues.stream(stream);
+        queue.pending.pop_front();
+        queue.done += 1;
+        PROGRESS.notify_all();
+    }
+}
+
+pub fn submit(stream: u64, transfers: &[Transfer], batched: bool) {
+    let mut queues = lock();
+    for point in std::mem::take(&mut queues.stream(stream).postponed_waits) {
+        queues.push(stream, Work::WaitFor(point));
+    }
+    let queue = queues.stream(stream);
+    if fault("full-queue-drops-copies") && !batched && queue.pending.len() >= 256 {
+        return;
+    }
+    let earlier = queue.batched_at_end;
+    for &transfer in transfers {
+        queues.push(stream, Work::Copy(transfer));
+    }
+    if batched && fault("events-miss-batches") {
+        queues.stream(stream).batched_at_end = earlier + transfers.len();
+    }
+}
+
+pub fn create_stream() {
+    let mut queues = lock();
+    if let Some(old) = queues.last_destroyed_stream.take() {
+        queues.discard(old);
+    }
+}
+
+pub fn destroy_stream(stream: u64) {
+    let mut queues = lock();
+    if fault("destroy-drops-work") {
+        queues.discard(stream);
+    }
+    queues.last_destroyed_stream = fault("new-stream-drops-old-work").then_some(stream);
+    let queue = queues.stream(stream);
+    queue.destroyed = true;
+    queue.wake.iter().for_each(|wake| wake.notify_one());
+}
+
+pub fn synchronize_stream(stream: u64) {
+    let mut queues = lock();
+    let (_, mut count) = queues.end(stream);
+    if fault("synchronize-misses-other-threads") {
+        let mut ends = queues.stream(stream).end_by_thread.iter();
+        let own = ends.rfind(|(thread, _)| *thread == thread::current().id());
+        count = own.map_or(0, |&(_, end)| end);
+    }
+    let left_out = usize::from(fault("stream-returns-early"));
+    drop(reach(queues, (stream, count.saturating_sub(left_out))));
+}
+
+pub fn synchronize_event(event: u64) {
+    let mut queues = lock();
+    let point = queues.events[&slot(event)];
+    if fault("second-waiter-returns-early") && queues.left_before(point) > 0 {
+        if queues.awaited_events.contains(&event) {
+            return;
+        }
+        queues.awaited_events.push(event);
+        drop(queues);
+        // This stands for the time that the device takes.
+        thread::sleep(Duration::from_millis(2));
+        queues = lock();
+    }
+    (reach(queues, point).awaited_events).retain(|&other| other != event);
+}
+
+/// Without threads, each poll runs half of the work that is left.
+pub fn poll(event: u64) -> bool {
+    let mut queues = lock();
+    let (stream, count) = queues.events[&slot(event)];
+    let left = queues.left_before((stream, count));
+    if !fault("threads") {
+        queues.run_to((stream, count - left / 2));
+    }
+    left == 0
+}
+
+pub fn record(event: u64, stream: u64) {
+    let mut queues = lock();
+    let (_, end) = queues.end(stream);
+    let mut point = (stream, end - queues.stream(stream).batched_at_end);
+    match queues.events.get(&slot(event)).copied() {
+        Some(_) if fault("event-keeps-first-record") => return,
+        Some(old) if fault("pending-event-ignores-record") && queues.left_before(old) > 0 => return,
+        Some(_) => {}
+        None => {
+            let old = queues.last_destroyed_event.take();
+            point = (old.filter(|&old| queues.left_before(old) > 0)).unwrap_or(point);
+        }
+    }
+    queues.events.insert(slot(event), point);
+}
+
+pub fn destroy_event(event: u64) {
+    let mut queues = lock();
+    if fault("new-event-fires-with-old-work") {
+        queues.last_destroyed_event = queues.events.get(&event).copied();
+    }
+}
+
+pub fn wait(stream: u64, event: u64) {
+    let mut queues = lock();
+    let point = queues.events[&slot(event)];
+    let queue = queues.stream(stream);
+    let busy = !queue.pending.is_empty();
+    match queue.pending.back_mut() {
+        _ if fault("wait-does-nothing") => {}
+        _ if fault("default-stream-ignores-waits") && stream == 0 => {}
+        _ if fault("wait-holds-only-copies") => queue.postponed_waits.push(point),
+        Some(Work::WaitFor(old)) if fault("second-wait-replaces-first") => *old = point,
+        _ if fault("wait-follows-event") || (fault("wait-takes-effect-late") && busy) => {
+            queues.push(stream, Work::WaitForEvent(event));
+        }
+        _ => queues.push(stream, Work::WaitFor(point)),
+    }
+}
+
+pub fn discard_all() {
+    let mut queues = lock();
+    for stream in Vec::from_iter(queues.streams.keys().copied()) {
+        queues.discard(stream);
+    }
+}
+
+/// Whether a copy that has yet to finish names any of `start..end`.
+pub fn uses(start: usize, end: usize) -> bool {
+    let queues = lock();
+    let mut pending = queues.streams.values().flat_map(|stream| &stream.pending);
+    pending.any(|work| match *work {
+        Work::Copy(Transfer { from, to, len }) => {
+            (from < end && start < from + len) || (to < end && start < to + len)
+        }
+        _ => false,
+    })
 }

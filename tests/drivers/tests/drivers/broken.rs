@@ -9,7 +9,7 @@ use crate::{model, outcome, run_model};
 
 #[test]
 fn every_check_is_passed_by_a_sound_driver() {
-    let reports = ["", "locks"].map(|variant| run_model(variant, model()));
+    let reports = ["", "locks", "threads"].map(|variant| run_model(variant, model()));
     for report in &reports {
         assert!(report.is_success(), "{report}");
     }

@@ -4,6 +4,7 @@ mod broken;
 mod header;
 mod minimal;
 mod reports;
+mod subtle;
 
 use std::process::Command;
 
