@@ -211,6 +211,8 @@ fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
 }
 
 /// JSON starts with an ASCII character, so its zero bytes give away an unmarked encoding.
+///
+/// Stored graphs may be UTF-32, or UTF-16 without a mark. `encoding_rs` reads neither.
 fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     let (width, little) = match bytes {
         [0xff, 0xfe, 0, 0, ..] | [1..=0x7f, 0, 0, 0, ..] => (4, true),

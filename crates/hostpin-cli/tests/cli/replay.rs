@@ -87,6 +87,14 @@ fn a_trace_saved_by_a_spreadsheet_replays_the_same() {
     ];
     let clean = figures(CLEAN);
     assert_eq!(figures(wide), clean);
+    let big_endian = format!("\u{feff}{CLEAN}");
+    let big_endian = big_endian.encode_utf16().flat_map(u16::to_be_bytes);
+    assert_eq!(figures(big_endian.collect::<Vec<_>>()), clean);
+    let latin = format!("Größe\n{}", CLEAN.replace(",4000", ",4\u{a0}000\u{a0}"));
+    assert_eq!(
+        figures(latin.chars().map(|c| c as u8).collect::<Vec<_>>()),
+        clean
+    );
     for text in saved {
         assert_eq!(figures(&text), clean, "{text}");
     }

@@ -5,14 +5,15 @@ const LARGEST_BLOCK: u64 = 1 << 40;
 
 /// A cell's text, without the padding and the marks that keep a spreadsheet from reading a number.
 pub(super) fn text(cell: &[u8]) -> String {
-    // What is not UTF-8 here is a no-break space in a Windows code page, or an error in any case.
-    let cell = str::from_utf8(cell).map_or_else(
-        |_| cell.iter().copied().map(char::from).collect(),
-        str::to_owned,
-    );
-    let padding =
-        |c: char| c.is_whitespace() || matches!(c, '"' | '\'' | '=' | '\u{feff}' | '\u{200b}');
-    cell.trim_matches(padding).to_owned()
+    let padding = |c: char| is_space(c) || matches!(c, '"' | '\'' | '=' | '\u{feff}' | '\u{200b}');
+    String::from_utf8_lossy(cell)
+        .trim_matches(padding)
+        .to_owned()
+}
+
+/// The no-break space of a Windows code page is not UTF-8, so it arrives as U+FFFD.
+fn is_space(c: char) -> bool {
+    c.is_whitespace() || c == char::REPLACEMENT_CHARACTER
 }
 
 /// A cell, short enough for a message.
@@ -68,7 +69,7 @@ impl Sizes {
                 return plain(text).then(|| text.to_owned());
             };
             let mut groups = text.split(mark);
-            let grouped = (mark.is_whitespace() || ",.'’_".contains(mark))
+            let grouped = (is_space(mark) || ",.'’_".contains(mark))
                 && groups.next().is_some_and(|first| {
                     plain(first) && first.len() <= 3 && !first.starts_with('0')
                 })

@@ -7,6 +7,7 @@ use std::io::Read;
 use std::path::Path;
 
 use csv::{ByteRecord, Reader, ReaderBuilder};
+use encoding_rs::UTF_8;
 
 use super::cells::{self, Sizes, quoted};
 
@@ -55,17 +56,6 @@ fn records(text: &[u8], delimiter: u8) -> Reader<&[u8]> {
         .flexible(true)
         .delimiter(delimiter)
         .from_reader(text)
-}
-
-/// The file as UTF-8, or as it is if it has no mark of UTF-16.
-fn decode(bytes: Vec<u8>) -> Vec<u8> {
-    let (unit, rest): (fn([u8; 2]) -> u16, _) = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => (u16::from_le_bytes, rest),
-        [0xfe, 0xff, rest @ ..] => (u16::from_be_bytes, rest),
-        _ => return bytes,
-    };
-    let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
-    String::from_utf16_lossy(&units).into_bytes()
 }
 
 impl Header {
@@ -174,12 +164,12 @@ impl Trace {
         // A pipe has no length, so what is no trace at all is refused by its start.
         let mut bytes = Vec::new();
         read(&mut bytes, HEAD)?;
-        Header::find(&decode(bytes.clone()))?;
+        Header::find(UTF_8.decode(&bytes).0.as_bytes())?;
         read(&mut bytes, LARGEST_FILE)?;
         if bytes.len() as u64 > LARGEST_FILE {
             return Err(too_large());
         }
-        Self::parse(&decode(bytes))
+        Self::parse(UTF_8.decode(&bytes).0.as_bytes())
     }
 
     fn parse(text: &[u8]) -> Result<Self, String> {
@@ -336,7 +326,7 @@ mod tests {
                 };
                 bytes.splice(at..bytes.len().min(at + random.usize(..3)), put);
             }
-            match Trace::parse(&decode(bytes)) {
+            match Trace::parse(UTF_8.decode(&bytes).0.as_bytes()) {
                 Ok(trace) => {
                     let mut slots = vec![None; trace.slots];
                     for row in trace.rows {
