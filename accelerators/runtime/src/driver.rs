@@ -12,7 +12,7 @@ use accelerator_api::{
     Location, MemoryHandle, RegisterFlags, Result, StreamHandle, Token,
 };
 
-use crate::{Device, Event, Stream, Symbols, Vendor, call, lock, numbers};
+use crate::{Device, Event, Stream, Vendor, call, lock, numbers};
 
 /// A vendor's library, loaded and started.
 #[derive(Debug)]
@@ -121,18 +121,6 @@ fn count(vendor: &impl Vendor) -> Result<u32> {
     Ok(count.try_into().unwrap_or(0))
 }
 
-/// Says which file failed to start. Whatever the status, the library is then of no use.
-fn unusable(file: &str, why: &Error) -> Error {
-    let (kind, cause) = match (why.kind(), why.message()) {
-        (ErrorKind::NoDevice, "") => (ErrorKind::NoDevice, "no device found".to_owned()),
-        (ErrorKind::NoDevice, cause) => (ErrorKind::NoDevice, cause.to_owned()),
-        (kind, "") => (ErrorKind::Unavailable, kind.to_string()),
-        (_, cause) => (ErrorKind::Unavailable, cause.to_owned()),
-    };
-    let error = Error::new(kind, why.call()).with_code(why.code(), why.code_name());
-    error.with_message(format!("{file}: {cause}"))
-}
-
 fn flags<V: Vendor>(flags: u32) -> u32 {
     if V::KNOWN_FLAGS { flags } else { 0 }
 }
@@ -156,15 +144,10 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
     type Device = Device;
 
     fn load() -> Result<Self> {
-        let (library, name) = V::SEARCH.open()?;
-        let mut symbols = Symbols::new(&library);
-        let mut vendor = V::bind(&mut symbols);
-        let file = symbols.file().unwrap_or(name);
-        let started = symbols.check_core().and_then(|()| Self::start(&mut vendor));
-        let version = started.map_err(|why| unusable(&file, &why))?;
+        let (vendor, description) = V::SEARCH.start(V::bind, Self::start)?;
         Ok(Self {
             vendor,
-            description: format!("{version} ({file})"),
+            description,
             retired: Mutex::default(),
         })
     }

@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use accelerator_api::library::Library;
 use accelerator_api::{Error, ErrorKind, Result};
 
+use crate::Symbols;
+
 /// The value of a library's variable that turns its driver off.
 const OFF: &str = "none";
 
@@ -41,6 +43,23 @@ impl Search {
             }),
             None => self.already_loaded().map_or_else(|| self.installed(), Ok),
         }
+    }
+
+    /// Opens the library, looks up its functions with `bind`, and starts it with `start`, which
+    /// gives its name and version. Returns the functions and a line that describes the library.
+    #[doc(hidden)]
+    pub fn start<T>(
+        &self,
+        bind: impl FnOnce(&mut Symbols<'_>) -> T,
+        start: impl FnOnce(&mut T) -> Result<String>,
+    ) -> Result<(T, String)> {
+        let (library, name) = self.open()?;
+        let mut symbols = Symbols::new(&library);
+        let mut functions = bind(&mut symbols);
+        let file = symbols.file().unwrap_or(name);
+        let started = symbols.check_core().and_then(|()| start(&mut functions));
+        let version = started.map_err(|why| unusable(&file, &why))?;
+        Ok((functions, format!("{version} ({file})")))
     }
 
     /// A second copy would not know the framework's memory and streams.
@@ -79,6 +98,18 @@ impl Search {
         );
         Err(failure(ErrorKind::Absent, message))
     }
+}
+
+/// Says which file failed to start. Whatever the status, the library is then of no use.
+fn unusable(file: &str, why: &Error) -> Error {
+    let (kind, cause) = match (why.kind(), why.message()) {
+        (ErrorKind::NoDevice, "") => (ErrorKind::NoDevice, "no device found".to_owned()),
+        (ErrorKind::NoDevice, cause) => (ErrorKind::NoDevice, cause.to_owned()),
+        (kind, "") => (ErrorKind::Unavailable, kind.to_string()),
+        (_, cause) => (ErrorKind::Unavailable, cause.to_owned()),
+    };
+    let error = Error::new(kind, why.call()).with_code(why.code(), why.code_name());
+    error.with_message(format!("{file}: {cause}"))
 }
 
 fn open(name: &OsStr) -> Result<(Library, String)> {

@@ -1,4 +1,4 @@
-//! What the tests of the three vendor drivers share.
+//! What the tests of the vendors' drivers share.
 //!
 //! `tests/drivers` runs them on the simulators. `tests/vendors` compares what they declare with
 //! the vendors' headers, libraries and Rust bindings.
@@ -14,6 +14,8 @@ pub fn plugin(vendor: Vendor) -> Plugin {
         Vendor::Cuda => accelerator_cuda::entry,
         Vendor::Rocm => accelerator_rocm::entry,
         Vendor::Supa | Vendor::SupaLegacy => accelerator_supa::entry,
+        Vendor::Npu => accelerator_npu::entry,
+        Vendor::Xpu => accelerator_xpu::entry,
     };
     // SAFETY: `export_driver!` made each entry point.
     unsafe { Plugin::from_entry(vendor.driver(), entry) }.expect("a valid table")
@@ -32,6 +34,8 @@ pub fn declarations(vendor: Vendor, library: Option<&Library>) -> Vec<Declaratio
         Vendor::Cuda => _ = accelerator_cuda::vendor::Cuda::bind(&mut symbols),
         Vendor::Rocm => _ = accelerator_rocm::vendor::Hip::bind(&mut symbols),
         Vendor::Supa | Vendor::SupaLegacy => _ = accelerator_supa::vendor::Supa::bind(&mut symbols),
+        Vendor::Npu => _ = accelerator_npu::api::Acl::bind(&mut symbols),
+        Vendor::Xpu => _ = accelerator_xpu::api::LevelZero::bind(&mut symbols),
     }
     symbols.declarations().to_vec()
 }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::profile::{is, profile, require};
+use crate::profile::{has_contexts, profile, require};
 use crate::{Family, Result, Status, capture, device, faults, lifecycle, state};
 
 /// Exports a vendor's functions. Each line is `operation symbol(parameters) => result;`.
@@ -94,7 +94,7 @@ impl Call {
         let mut state = state::lock();
         if self.operation != "init" && !state.initialized {
             // The runtime APIs start themselves.
-            require(!is(Family::Cuda), Status::NotInitialized)?;
+            require(!has_contexts(), Status::NotInitialized)?;
             device::start(&mut state)?;
         }
         if !NEED_NO_DEVICE.contains(&self.operation) {
@@ -111,7 +111,9 @@ impl Call {
 pub(crate) fn finish(result: Result) -> i32 {
     let code = profile().code(result);
     let recorded = match profile().family {
-        Family::Cuda => false,
+        Family::Cuda | Family::LevelZero => false,
+        // Asking for a context that the thread lacks is not recorded.
+        Family::Ascend => code != 0 && result != Err(Status::InvalidContext),
         Family::Hip if device::version() < 70_000_000 => true,
         Family::Hip => code != 0 && result != Err(Status::NotReady),
         Family::Supa | Family::SupaLegacy => code != 0,

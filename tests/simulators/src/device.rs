@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering;
 
-use crate::profile::{is, profile, require};
+use crate::profile::{has_contexts, is, profile, require};
 use crate::state::{self, State};
 use crate::{Attribute, Family, Result, Status, engine, framework, lifecycle, settings};
 
@@ -76,9 +76,9 @@ pub fn attribute(ordinal: i32, attribute: Attribute) -> Result<i32> {
     checked(ordinal).map(|_| state::lock().settings.has(attribute).into())
 }
 
-/// The thread's device. Only on CUDA can it have none.
+/// The thread's device. It can have none where the vendor has contexts.
 pub fn current() -> Option<usize> {
-    CURRENT.get().or((!is(Family::Cuda)).then_some(0))
+    CURRENT.get().or((!has_contexts()).then_some(0))
 }
 
 pub(crate) fn or_first() -> usize {

@@ -18,7 +18,7 @@ mod framework;
 mod lifecycle;
 pub mod managed;
 pub mod memory;
-mod pages;
+pub mod pages;
 mod profile;
 mod settings;
 mod state;
@@ -26,5 +26,6 @@ pub mod stream;
 
 pub use call::{In, Out};
 pub use lifecycle::install;
-pub use profile::{Family, Profile, Result, Status};
+pub use profile::{Family, Profile, Result, Status, require};
 pub use settings::Attribute;
+pub use state::violate;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::profile::{is, profile, require};
+use crate::profile::{has_read_only, is, profile, require};
 use crate::state::{self, Guard, State};
 use crate::{Attribute, Family, Result, Status, device, engine, framework, lifecycle, pages};
 
@@ -49,7 +49,7 @@ impl Region {
     }
 
     pub(crate) fn is_read_only(&self) -> bool {
-        is(Family::Cuda) && self.kind == Kind::Registered && self.flags & READ_ONLY != 0
+        has_read_only() && self.kind == Kind::Registered && self.flags & READ_ONLY != 0
     }
 }
 
@@ -210,7 +210,7 @@ pub fn register(address: usize, len: usize, flags: u32) -> Result {
         state.violate("register flag 8 selects coarse-grained coherence".to_owned());
     }
     let settings = &state.settings;
-    let read_only = flags & READ_ONLY != 0 && is(Family::Cuda);
+    let read_only = flags & READ_ONLY != 0 && has_read_only();
     require(settings.has(Attribute::Register), Status::NotSupported)?;
     require(
         !read_only || settings.has(Attribute::ReadOnlyRegister),

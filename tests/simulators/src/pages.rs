@@ -7,7 +7,8 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::path::Path;
 
-pub(crate) fn size() -> usize {
+/// The size of a page.
+pub fn size() -> usize {
     // SAFETY: `sysconf` takes no pointer.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
@@ -58,6 +59,13 @@ pub(crate) struct Backing {
     pub writable: bool,
     /// Some part is a shared, writable mapping of a file whose dirty pages must be tracked.
     pub writes_to_disk: bool,
+    /// Some part is shared memory or a file.
+    pub has_file: bool,
+}
+
+/// Whether no part of the range is shared memory or a file.
+pub fn are_anonymous(address: usize, len: usize) -> bool {
+    backing(address, len).is_ok_and(|backing| !backing.has_file)
 }
 
 pub(crate) fn backing(address: usize, len: usize) -> io::Result<Backing> {
@@ -65,6 +73,7 @@ pub(crate) fn backing(address: usize, len: usize) -> io::Result<Backing> {
         readable: true,
         writable: true,
         writes_to_disk: false,
+        has_file: false,
     };
     for line in BufReader::new(File::open("/proc/self/maps")?).split(b'\n') {
         let line = line?;
@@ -80,6 +89,7 @@ pub(crate) fn backing(address: usize, len: usize) -> io::Result<Backing> {
             backing.readable &= permissions.contains('r');
             backing.writable &= writable;
             backing.writes_to_disk |= writable && permissions.contains('s') && is_on_disk(path);
+            backing.has_file |= permissions.contains('s') || path.starts_with('/');
         }
     }
     Ok(backing)

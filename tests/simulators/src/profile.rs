@@ -45,6 +45,8 @@ pub enum Family {
     Hip,
     Supa,
     SupaLegacy,
+    Ascend,
+    LevelZero,
 }
 
 /// One vendor's library.
@@ -80,6 +82,16 @@ pub(crate) fn is(family: Family) -> bool {
     profile().family == family
 }
 
+/// Whether the library must be started, and a thread has no device until it is given a context.
+pub(crate) fn has_contexts() -> bool {
+    is(Family::Cuda) || is(Family::Ascend) || is(Family::LevelZero)
+}
+
+/// Whether read-only memory can be registered, with a flag that says so.
+pub(crate) fn has_read_only() -> bool {
+    is(Family::Cuda) || is(Family::LevelZero)
+}
+
 impl Profile {
     pub(crate) fn code(&self, result: Result) -> i32 {
         let find = |wanted| self.statuses.iter().find(|entry| entry.0 == wanted);
@@ -103,6 +115,6 @@ impl Profile {
 }
 
 /// Fails with `status` unless `condition` holds.
-pub(crate) fn require(condition: bool, status: Status) -> Result {
+pub fn require(condition: bool, status: Status) -> Result {
     if condition { Ok(()) } else { Err(status) }
 }

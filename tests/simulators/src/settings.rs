@@ -77,7 +77,7 @@ impl Settings {
         self.attributes[attribute as usize].unwrap_or(match attribute {
             Attribute::HostPageTables => false,
             Attribute::SameAddress | Attribute::ReadOnlyRegister => {
-                profile().family == Family::Cuda
+                matches!(profile().family, Family::Cuda | Family::LevelZero)
             }
             _ => true,
         })
@@ -90,7 +90,7 @@ pub(crate) fn apply(text: &str) -> Result<(), &str> {
     for setting in text.split(',').map(str::trim).filter(|s| !s.is_empty()) {
         let (key, value) = setting.split_once(':').unwrap_or((setting, ""));
         let (vendor, key) = key.split_once('.').unwrap_or((profile().name, key));
-        if !["cuda", "rocm", "supa"].contains(&vendor) {
+        if !["cuda", "rocm", "supa", "npu", "xpu"].contains(&vendor) {
             return Err(setting);
         }
         if vendor == profile().name {

@@ -57,6 +57,11 @@ pub(crate) fn wait(state: Guard, mut ready: impl FnMut(&State) -> bool) -> Guard
     (PROGRESS.wait_while(state, |state| !ready(state))).unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Records that the caller broke one of the vendor's rules.
+pub fn violate(rule: String) {
+    lock().violate(rule);
+}
+
 pub(crate) fn notify() {
     PROGRESS.notify_all();
 }

@@ -355,6 +355,13 @@ pub fn synchronize(handle: usize) -> Result {
     engine::wait_for(state, &[end]).map(drop)
 }
 
+/// The device that the stream belongs to.
+pub fn device_of(handle: usize) -> Result<usize> {
+    let mut state = state::lock();
+    let key = state.stream_key(handle, device::needed)?;
+    Ok(state.streams.get(key).device)
+}
+
 /// Waits for every stream of the current device.
 pub fn synchronize_device() -> Result {
     engine::wait_for_device(state::lock(), device::needed()?).map(drop)

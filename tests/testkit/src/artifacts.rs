@@ -29,7 +29,7 @@ pub fn simulators_dir() -> PathBuf {
     static DIR: OnceLock<PathBuf> = OnceLock::new();
     let build = || {
         let dir = target_dir().join("simulators");
-        ensure(&Vendor::ALL.map(|vendor| Artifact {
+        ensure(&Vendor::EVERY.map(|vendor| Artifact {
             package: vendor.package().to_owned(),
             file: dir.join(vendor.soname()),
         }));

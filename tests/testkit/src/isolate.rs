@@ -88,7 +88,7 @@ impl CommandExt for Command {
                 self.env_remove(&name);
             }
         }
-        self.envs(Vendor::ALL.map(|vendor| (vendor.variable(), "none")))
+        self.envs(Vendor::EVERY.map(|vendor| (vendor.variable(), "none")))
     }
 
     fn simulator(&mut self, vendor: Vendor) -> &mut Self {

@@ -13,10 +13,24 @@ pub enum Vendor {
     Supa,
     /// Biren's SDK 1.x runtime.
     SupaLegacy,
+    /// Huawei's Ascend runtime.
+    Npu,
+    /// Intel's Level Zero loader.
+    Xpu,
 }
 
 impl Vendor {
     /// Every simulator.
+    pub const EVERY: [Self; 6] = [
+        Self::Cuda,
+        Self::Rocm,
+        Self::Supa,
+        Self::SupaLegacy,
+        Self::Npu,
+        Self::Xpu,
+    ];
+
+    /// The simulators of the built-in drivers that copy, and that register any range of bytes.
     pub const ALL: [Self; 4] = [Self::Cuda, Self::Rocm, Self::Supa, Self::SupaLegacy];
 
     /// The name of the driver that loads this library.
@@ -25,6 +39,8 @@ impl Vendor {
             Self::Cuda => "cuda",
             Self::Rocm => "rocm",
             Self::Supa | Self::SupaLegacy => "supa",
+            Self::Npu => "npu",
+            Self::Xpu => "xpu",
         }
     }
 
@@ -34,6 +50,8 @@ impl Vendor {
             Self::Cuda => "HOSTPIN_CUDA_LIBRARY",
             Self::Rocm => "HOSTPIN_ROCM_LIBRARY",
             Self::Supa | Self::SupaLegacy => "HOSTPIN_SUPA_LIBRARY",
+            Self::Npu => "HOSTPIN_NPU_LIBRARY",
+            Self::Xpu => "HOSTPIN_XPU_LIBRARY",
         }
     }
 
@@ -44,6 +62,8 @@ impl Vendor {
             Self::Rocm => "libamdhip64.so.6",
             Self::Supa => "libsupart.so.2",
             Self::SupaLegacy => "libsupa-runtime.so.1",
+            Self::Npu => "libascendcl.so",
+            Self::Xpu => "libze_loader.so.1",
         }
     }
 
@@ -58,6 +78,8 @@ impl Vendor {
             Self::Rocm => "simulator-hip",
             Self::Supa => "simulator-supa",
             Self::SupaLegacy => "simulator-supa-legacy",
+            Self::Npu => "simulator-ascend",
+            Self::Xpu => "simulator-level-zero",
         }
     }
 }

@@ -1,0 +1,5 @@
+//! The driver contract, on the simulator.
+
+use hostpin_testkit::{CommandExt, Vendor};
+
+accelerator_contract::contract!(accelerator_npu, "simulator" => |c| c.clean_env().simulator(Vendor::Npu));
