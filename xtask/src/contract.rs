@@ -57,6 +57,8 @@ fn accelerators(sh: &Shell) -> Result<Vec<Accelerator>> {
             "supa",
             Backing::Simulator(Vendor::SupaLegacy),
         ),
+        entry("npu", "npu", Backing::Simulator(Vendor::Npu)),
+        entry("xpu", "xpu", Backing::Simulator(Vendor::Xpu)),
         entry("opencl", "opencl", Backing::Pocl),
     ];
     for folder in sh.read_dir("accelerators")? {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::profile::{has_contexts, profile, require};
+use crate::profile::{profile, require};
 use crate::{Family, Result, Status, capture, device, faults, lifecycle, state};
 
 /// Exports a vendor's functions. Each line is `operation symbol(parameters) => result;`.
@@ -94,7 +94,7 @@ impl Call {
         let mut state = state::lock();
         if self.operation != "init" && !state.initialized {
             // The runtime APIs start themselves.
-            require(!has_contexts(), Status::NotInitialized)?;
+            require(!device::has_contexts(), Status::NotInitialized)?;
             device::start(&mut state)?;
         }
         if !NEED_NO_DEVICE.contains(&self.operation) {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering;
 
-use crate::profile::{has_contexts, is, profile, require};
+use crate::profile::{is, profile, require};
 use crate::state::{self, State};
 use crate::{Attribute, Family, Result, Status, engine, framework, lifecycle, settings};
 
@@ -74,6 +74,11 @@ pub fn total_memory(ordinal: i32) -> Result<usize> {
 /// Whether the device has `attribute`, as 1 or 0.
 pub fn attribute(ordinal: i32, attribute: Attribute) -> Result<i32> {
     checked(ordinal).map(|_| state::lock().settings.has(attribute).into())
+}
+
+/// Whether the library must be started, and a thread has no device until it is given a context.
+pub(crate) fn has_contexts() -> bool {
+    is(Family::Cuda) || is(Family::Ascend) || is(Family::LevelZero)
 }
 
 /// The thread's device. It can have none where the vendor has contexts.

@@ -82,11 +82,6 @@ pub(crate) fn is(family: Family) -> bool {
     profile().family == family
 }
 
-/// Whether the library must be started, and a thread has no device until it is given a context.
-pub(crate) fn has_contexts() -> bool {
-    is(Family::Cuda) || is(Family::Ascend) || is(Family::LevelZero)
-}
-
 /// Whether read-only memory can be registered, with a flag that says so.
 pub(crate) fn has_read_only() -> bool {
     is(Family::Cuda) || is(Family::LevelZero)
