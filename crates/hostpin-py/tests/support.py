@@ -13,7 +13,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[3]
 TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
 KIB, MIB = 1 << 10, 1 << 20
-VENDORS = {"cuda": "libcuda.so.1", "rocm": "libamdhip64.so.6", "supa": "libsupart.so.2"}
+VENDORS = {
+    "cuda": "libcuda.so.1",
+    "rocm": "libamdhip64.so.6",
+    "supa": "libsupart.so.2",
+    "npu": "libascendcl.so",
+    "xpu": "libze_loader.so.1",
+}
 PATIENCE = 120
 
 

@@ -199,9 +199,9 @@ TEST(text_is_cut_to_the_room_that_there_is) {
   OK(hostpin_drivers(NULL, 0, &len));
   char *whole = malloc(len + 1), *cut = malloc(len);
   OK(hostpin_drivers(whole, len + 1, &same));
-  CHECK(same == len && strcmp(whole, "supa,cuda,rocm,host") == 0);
+  CHECK(same == len && strcmp(whole, "supa,cuda,rocm,npu,host,xpu") == 0);
   OK(hostpin_drivers(cut, len, &same));
-  CHECK(same == len && strcmp(cut, "supa,cuda,rocm,hos") == 0);
+  CHECK(same == len && strcmp(cut, "supa,cuda,rocm,npu,host,xp") == 0);
   free(whole), free(cut);
 }
 

@@ -11,7 +11,7 @@ fn the_report_has_the_fixed_keys() {
     assert_eq!(found["budget_bytes"], 1 << 20);
     let drivers = found["drivers"].as_array().unwrap();
     let names: Vec<_> = drivers.iter().map(|driver| &driver["name"]).collect();
-    assert_eq!(names, ["supa", "cuda", "rocm", "host"]);
+    assert_eq!(names, ["supa", "cuda", "rocm", "npu", "host", "xpu"]);
     for driver in drivers {
         assert_eq!(driver["available"], driver["name"] == "host");
         assert_eq!(driver["source"], "built-in");

@@ -137,7 +137,7 @@ fn a_vendor_library_that_is_present_but_fails_draws_a_warning() {
 
 #[test]
 fn neither_the_program_nor_a_plugin_links_a_vendors_library() {
-    let plugins = ["host", "cuda", "rocm", "supa"].map(plugin);
+    let plugins = ["host", "cuda", "rocm", "supa", "npu", "xpu"].map(plugin);
     for file in plugins
         .into_iter()
         .chain([env!("CARGO_BIN_EXE_hostpin").into()])
@@ -181,7 +181,14 @@ mod plugins_only {
     }
 
     #[test]
-    #[cfg(not(any(feature = "host", feature = "cuda", feature = "rocm", feature = "supa")))]
+    #[cfg(not(any(
+        feature = "host",
+        feature = "cuda",
+        feature = "rocm",
+        feature = "supa",
+        feature = "npu",
+        feature = "xpu"
+    )))]
     fn without_plugins_there_is_no_driver_and_the_error_says_where_they_go() {
         let (_, errors) = report(&mut small_roundtrip(), 1);
         assert!(

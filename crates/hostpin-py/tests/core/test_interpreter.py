@@ -23,7 +23,8 @@ def capture_log():
 def test_import_loads_no_vendor_library_no_framework_and_starts_no_thread():
     script = """
 import os, sys, hostpin
-assert [driver.name for driver in hostpin.drivers()] == ["supa", "cuda", "rocm", "host"]
+names = [driver.name for driver in hostpin.drivers()]
+assert names == ["supa", "cuda", "rocm", "npu", "host", "xpu"]
 assert not {"torch", "deepspeed", "numpy"} & set(sys.modules)
 assert "simulators" not in open("/proc/self/maps").read()
 assert len(os.listdir("/proc/self/task")) == 1

@@ -17,7 +17,8 @@ package = pathlib.Path(hostpin.__file__).parent
 assert package.is_relative_to(sys.prefix)
 assert (package / "py.typed").exists() and (package / "_native.pyi").exists()
 assert importlib.metadata.version("hostpin") == hostpin.__version__
-assert {driver.name for driver in hostpin.drivers()} == {"cuda", "host", "rocm", "supa"}
+names = {driver.name for driver in hostpin.drivers()}
+assert names == {"cuda", "host", "npu", "rocm", "supa", "xpu"}
 assert hostpin.Accelerator.auto().alloc("1MiB").state == "locked"
 for framework in "torch", "deepspeed":
     try:

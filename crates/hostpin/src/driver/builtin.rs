@@ -9,9 +9,17 @@ pub(super) const BUILT_IN: &[(&str, Entry)] = &[
     ("cuda", accelerator_cuda::entry),
     #[cfg(feature = "rocm")]
     ("rocm", accelerator_rocm::entry),
+    #[cfg(feature = "npu")]
+    ("npu", accelerator_npu::entry),
     #[cfg(feature = "host")]
     ("host", accelerator_host::entry),
+    #[cfg(feature = "xpu")]
+    ("xpu", accelerator_xpu::entry),
 ];
+
+/// The drivers that `DS_ACCELERATOR` only suggests. Programs that set it to these names
+/// rely on getting some driver that copies, so one that is absent or cannot copy is passed over.
+pub(super) const ONLY_SUGGESTED: [&str; 2] = ["npu", "xpu"];
 
 /// The drivers that a value of `DS_ACCELERATOR` may mean, best first.
 pub(super) fn deepspeed_names(name: &str) -> Vec<&str> {

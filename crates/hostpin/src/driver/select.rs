@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 
 use accelerator_api::Capabilities;
 
-use super::builtin::deepspeed_names;
-use super::{Device, Driver};
+use super::builtin::{ONLY_SUGGESTED, deepspeed_names};
+use super::{Device, Driver, DriverSource};
 use crate::base::process::{self, vendor_call};
 use crate::base::{Error, ErrorKind, Result, config};
 
@@ -47,14 +47,25 @@ fn choose() -> Result<(&'static Device, String)> {
         let why = format!("DS_ACCELERATOR={name}");
         let name = name.to_ascii_lowercase();
         let meant: Vec<_> = deepspeed_names(&name).into_iter().flat_map(find).collect();
-        if !meant.is_empty() {
-            return Ok((
-                first_working(meant, |driver| driver.open(0))
-                    .map_err(|error| error.context(&why))?,
-                why,
-            ));
-        }
-        log::warn!("{why} names no driver that hostpin has; choosing one automatically");
+        let problem = match meant[..] {
+            [] => "names no driver that hostpin has".to_owned(),
+            [driver] if ONLY_SUGGESTED.contains(&&*name) => {
+                // Whoever supplies a plugin of that name means it, whether or not it copies.
+                let opened = match driver.source {
+                    DriverSource::BuiltIn => open_unnamed(driver),
+                    _ => driver.open(0),
+                };
+                match opened {
+                    Ok(device) => return Ok((device, why)),
+                    Err(error) => format!("names a driver that is not used ({error})"),
+                }
+            }
+            _ => {
+                let device = first_working(meant, |driver| driver.open(0));
+                return Ok((device.map_err(|error| error.context(&why))?, why));
+            }
+        };
+        log::warn!("{why} {problem}; choosing one automatically");
     }
     let device = first_working(by_priority()?, open_unnamed)?;
     Ok((device, "the first that works, by priority".into()))

@@ -31,6 +31,7 @@ static ASCEND: Profile = Profile {
         (Status::CaptureIsolation, 107_024, c"outside the capture"),
         (Status::CapturedEvent, 107_028, c"captured event"),
         (Status::CaptureUnsupported, 107_030, c"banned by a capture"),
+        (Status::CaptureImplicit, 107_031, c"implicit capture"),
         (Status::NotSupported, 207_000, c"no such feature"),
         (Status::OutOfMemory, 207_001, c"memory ran out"),
         (Status::NoDevice, 207_004, c"no device"),

@@ -119,7 +119,7 @@ fn a_named_driver_that_fails_still_gets_a_whole_report() {
             let found = report(Options::default().need(1));
             assert_eq!((&found.selected, &found.trial), (&None, &None));
             assert!(found.selected_reason.contains(choice));
-            assert!(found.drivers.len() == 4 && found.budget_bytes > 0);
+            assert!(found.drivers.len() == 6 && found.budget_bytes > 0);
             assert!(found.unmet()[0].contains("no driver is selected"));
         });
     }

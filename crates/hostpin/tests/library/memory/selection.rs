@@ -1,7 +1,7 @@
 //! Which driver and device a program gets.
 
 use hostpin::{Accelerator, ErrorKind};
-use hostpin_testkit::{Isolated, Sim, Vendor, isolated};
+use hostpin_testkit::{Isolated, Sim, Vendor, isolated, plugin};
 
 use crate::rig::{record_warnings, refused, warnings};
 
@@ -18,8 +18,12 @@ const THREE: [Vendor; 3] = [Vendor::Supa, Vendor::Cuda, Vendor::Rocm];
 
 #[test]
 fn the_best_driver_that_is_present_wins_and_absent_ones_draw_no_warning() {
-    for (skipped, best) in ["supa:0", "cuda:0", "rocm:0", "host:0"].iter().enumerate() {
-        with(&THREE[skipped..]).run(|| {
+    let present = [&THREE[..], &[Vendor::Npu, Vendor::Xpu]].concat();
+    for (skipped, best) in ["supa:0", "cuda:0", "rocm:0", "npu:0", "host:0", "host:0"]
+        .iter()
+        .enumerate()
+    {
+        with(&present[skipped..]).run(|| {
             assert_eq!(chosen(), *best);
             assert_eq!(warnings(""), 0);
         });
@@ -47,11 +51,15 @@ fn hostpin_driver_names_a_device_in_any_case_and_outranks_deepspeeds_variable() 
 
 #[test]
 fn deepspeeds_names_mean_what_they_mean_there() {
-    let cases: [(&[Vendor], _, _, _); 4] = [
+    let cases: [(&[Vendor], _, _, _); 8] = [
         (&THREE, "cpu", "host:0", 0),
         (&THREE, "CUDA", "cuda:0", 0),
         (&[Vendor::Supa, Vendor::Rocm], "cuda", "rocm:0", 0),
         (&[Vendor::Rocm], "xpu", "rocm:0", 1),
+        (&[Vendor::Rocm, Vendor::Xpu], "xpu", "rocm:0", 1),
+        (&[Vendor::Rocm], "npu", "rocm:0", 1),
+        (&[Vendor::Rocm, Vendor::Npu], "NPU", "npu:0", 0),
+        (&[Vendor::Rocm], "hpu", "rocm:0", 1),
     ];
     for (present, name, device, warned) in cases {
         with(present).env("DS_ACCELERATOR", name).run(|| {
@@ -59,6 +67,34 @@ fn deepspeeds_names_mean_what_they_mean_there() {
             assert_eq!(warnings("DS_ACCELERATOR"), warned);
         });
     }
+}
+
+#[test]
+fn deepspeeds_npu_is_passed_over_with_its_reason_when_it_does_not_start() {
+    let old = with(&[Vendor::Cuda, Vendor::Npu]).sim_settings("npu.version:240100");
+    old.env("DS_ACCELERATOR", "npu").run(|| {
+        assert_eq!(chosen(), "cuda:0");
+        assert_eq!(
+            (warnings("DS_ACCELERATOR=npu"), warnings("too old")),
+            (1, 1)
+        );
+    });
+}
+
+#[test]
+fn a_plugin_that_has_deepspeeds_name_is_followed_though_it_cannot_copy() {
+    let folder = plugin("xpu").with_file_name("");
+    let child = with(&[Vendor::Cuda, Vendor::Xpu]).env("HOSTPIN_DRIVER_PATH", folder);
+    (child.env("DS_ACCELERATOR", "xpu")).run(|| assert_eq!(chosen(), "xpu:0"));
+}
+
+#[test]
+fn the_driver_that_cannot_copy_is_started_only_by_name() {
+    with(&[Vendor::Xpu]).run(|| {
+        assert_eq!(chosen(), "host:0");
+        assert_eq!(Sim::load(Vendor::Xpu).calls("*"), 0);
+        assert_eq!(Accelerator::open("xpu").unwrap().to_string(), "xpu:0");
+    });
 }
 
 #[test]
@@ -107,7 +143,7 @@ fn listing_drivers_starts_none_and_choosing_one_starts_no_worse_one() {
         let sims = THREE.map(Sim::load);
         let drivers = hostpin::drivers().unwrap();
         let names: Vec<_> = drivers.iter().map(|driver| driver.name()).collect();
-        assert_eq!(names, ["supa", "cuda", "rocm", "host"]);
+        assert_eq!(names, ["supa", "cuda", "rocm", "npu", "host", "xpu"]);
         assert_eq!(sims.map(|sim| sim.calls("*")), [0, 0, 0]);
         chosen();
         assert_eq!(sims.map(|sim| sim.calls("*") > 0), [true, false, false]);
