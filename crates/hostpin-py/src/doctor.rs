@@ -11,15 +11,17 @@ use crate::interpreter::call;
 pub(crate) struct Report(hostpin::doctor::Report);
 
 #[pyfunction]
-#[pyo3(signature = (*, need = None, ranks = None, require = None))]
+#[pyo3(signature = (*, need = None, ranks = None, require = None, driver = None))]
 pub(crate) fn doctor(
     py: Python<'_>,
     need: Option<Size>,
     ranks: Option<u32>,
     require: Option<String>,
+    driver: Option<String>,
 ) -> PyResult<Report> {
     let options = (Options::default().need(need.map(|need| need.0 as u64))).ranks(ranks);
     let options = require.into_iter().fold(options, Options::require);
+    let options = driver.into_iter().fold(options, Options::driver);
     call(py, || examine(&options)).map(Report)
 }
 

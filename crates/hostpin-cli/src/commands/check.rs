@@ -1,6 +1,7 @@
 //! `hostpin check`: runs the driver contract, each check in a process of its own.
 //!
-//! A driver that is named is never started in this process, so its crash cannot end the run.
+//! A driver that is named is not started in this process, so its crash cannot end the run. Only
+//! finding a PCI address starts it.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -108,11 +109,10 @@ fn choose(argument: &DriverArg) -> Result<(&'static str, u32)> {
         return Ok((accelerator.driver(), accelerator.ordinal()));
     };
     let (name, device) = choice.split_once(':').unwrap_or((&choice, "0"));
-    let device = device.trim().parse().map_err(|_| {
-        Failure::input(format!(
-            "{choice:?} names no device; write NAME or NAME:NUMBER"
-        ))
-    })?;
+    let device = match device.trim().parse() {
+        Ok(number) => number,
+        Err(_) => hostpin::Accelerator::open(&choice)?.ordinal(),
+    };
     Ok((DriverInfo::named(name)?.name(), device))
 }
 

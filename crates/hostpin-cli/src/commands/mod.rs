@@ -58,7 +58,7 @@ impl Command {
 
 #[derive(Debug, clap::Args)]
 struct DriverArg {
-    /// The driver, as NAME or NAME:DEVICE [default: HOSTPIN_DRIVER, or the best that works]
+    /// The driver, as NAME, NAME:NUMBER or NAME:PCI_ADDRESS [default: HOSTPIN_DRIVER, or the best that works]
     #[arg(long)]
     driver: Option<String>,
 }

@@ -48,6 +48,24 @@ fn a_required_driver_decides_the_exit_status() {
 }
 
 #[test]
+fn the_driver_flag_selects_the_device_that_is_examined() {
+    let examine = |arguments: &[&str], status| {
+        let mut command = hostpin(&["doctor"]);
+        command.args(arguments).clean_env().simulator(Vendor::Cuda);
+        command.env("HOSTPIN_DRIVER", "host");
+        report(command.env("HOSTPIN_SIM", "devices:2"), status).0
+    };
+    let second = "cuda:feed:3c:00.0";
+    let found = examine(&["--driver", second, "--require", second], 0);
+    assert_eq!(found["device"], "cuda:1");
+    assert_eq!(found["trial"]["state"], "registered");
+    let found = examine(&["--driver", "rocm", "--require", "cuda:feed:3d:00.0"], 1);
+    assert!(found["selected"].is_null());
+    assert!(found["selected_reason"].as_str().unwrap().contains("rocm"));
+    assert_eq!(found["required"]["usable"], false);
+}
+
+#[test]
 fn a_broken_choice_of_driver_is_reported_not_fatal() {
     let mut command = hostpin(&["doctor"]);
     let (found, _) = report(command.clean_env().env("HOSTPIN_DRIVER", "rocm"), 0);
@@ -61,6 +79,7 @@ fn bad_arguments_and_settings_exit_2() {
         ["--need", "lots"],
         ["--ranks", "0"],
         ["--require", "cuda:x"],
+        ["--driver", "cuda:x"],
     ] {
         let output = hostpin(&["doctor"]).args(arguments).output().unwrap();
         assert_eq!(output.status.code(), Some(2), "{arguments:?}");

@@ -74,7 +74,7 @@ class Accelerator:
         """The device that ``HOSTPIN_DRIVER`` names, or device 0 of the best driver that works."""
     @staticmethod
     def open(name: str) -> Accelerator:
-        """The device called ``NAME`` or ``NAME:NUMBER``. It never falls back."""
+        """The device called ``NAME``, ``NAME:NUMBER`` or ``NAME:PCI_ADDRESS``. It never falls back."""
     @property
     def driver(self) -> str: ...
     @property
@@ -528,9 +528,16 @@ class Ticket:
         """
 
 def doctor(
-    *, need: _Size | None = None, ranks: int | None = None, require: str | None = None
+    *,
+    need: _Size | None = None,
+    ranks: int | None = None,
+    require: str | None = None,
+    driver: str | None = None,
 ) -> Report:
-    """Examines the machine: can each of ``ranks`` pin ``need``, and does ``require`` work?"""
+    """Examines the machine: can each of ``ranks`` pin ``need``, and does ``require`` work?
+
+    ``driver`` selects a device, in place of the one that ``Accelerator.auto`` chooses.
+    """
 
 def drivers() -> list[DriverInfo]:
     """Every known driver, in the order in which ``Accelerator.auto`` tries them. None starts."""

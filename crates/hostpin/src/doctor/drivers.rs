@@ -1,11 +1,11 @@
 //! Asks every driver about itself, without opening a device.
 
-use accelerator_api::{Capabilities, DeviceInfo};
+use accelerator_api::DeviceInfo;
 
 use super::{Device, Driver, Requirement};
 use crate::base::system::System;
 use crate::base::{Error, Result};
-use crate::driver::{Accelerator, DriverInfo};
+use crate::driver::{Accelerator, Choice, DriverInfo};
 
 pub(super) fn survey(system: &System, chosen: Option<Accelerator>) -> Result<Vec<Driver>> {
     let describe = |driver| describe(driver, system, chosen);
@@ -20,13 +20,11 @@ fn describe(driver: DriverInfo, system: &System, chosen: Option<Accelerator>) ->
     let listed = driver.devices();
     let failure = listed.as_ref().err().cloned();
     let failure = failure.or_else(|| driver.failure_to_open());
+    let obstacle = failure.clone().or_else(|| driver.only_by_name());
     let infos = listed.unwrap_or_default();
-    let by_name = driver.plugin().is_ok_and(|plugin| plugin.priority() < 0)
-        || (infos.first()).is_some_and(|info| !info.capabilities.contains(Capabilities::COPIES));
-    let reason = match (&failure, chosen) {
+    let reason = match (obstacle, chosen) {
         _ if selected => "selected".into(),
-        (Some(failure), _) => failure.to_string(),
-        _ if by_name => "chosen only by name".into(),
+        (Some(obstacle), _) => obstacle.to_string(),
         (None, Some(chosen)) => format!("usable, but {} is selected", chosen.driver()),
         (None, None) => "usable, but a named choice never falls back".into(),
     };
@@ -55,27 +53,19 @@ fn device(ordinal: u32, info: DeviceInfo, system: &System) -> Device {
     }
 }
 
-/// `NAME` or `NAME:NUMBER`.
-pub(super) struct Choice<'a> {
+/// A driver or device that must be usable.
+pub(super) struct Required<'a> {
     text: &'a str,
-    name: &'a str,
-    ordinal: u32,
+    choice: Choice<'a>,
 }
 
-impl<'a> Choice<'a> {
+impl<'a> Required<'a> {
     pub(super) fn read(text: &'a str) -> Result<Self> {
-        let text = text.trim();
-        let (name, ordinal) = text.split_once(':').unwrap_or((text, "0"));
-        match (name.trim(), ordinal.trim().parse()) {
-            (name, Ok(ordinal)) if !name.is_empty() => Ok(Self {
-                text,
-                name,
-                ordinal,
-            }),
-            _ => Err(Error::invalid(format!(
-                "{text:?} names no device; write NAME or NAME:NUMBER"
-            ))),
+        let (text, choice) = (text.trim(), Choice::read(text)?);
+        if choice.driver.is_empty() {
+            return Err(Error::invalid(format!("{text:?} names no driver")));
         }
+        Ok(Self { text, choice })
     }
 
     /// `refusal` is the selected device, if it would not pin, with its error.
@@ -84,17 +74,19 @@ impl<'a> Choice<'a> {
         drivers: &[Driver],
         refusal: Option<(Accelerator, Error)>,
     ) -> Requirement {
-        let refusal = refusal.filter(|(it, _)| it.driver().eq_ignore_ascii_case(self.name));
+        let refusal =
+            refusal.filter(|(it, _)| it.driver().eq_ignore_ascii_case(self.choice.driver));
         let found = refusal.map_or_else(|| self.find(drivers), |(_, error)| Err(error));
         let (usable, reason) = match found {
-            Ok(driver) if driver.available && self.ordinal as usize >= driver.devices.len() => {
-                let count = driver.devices.len();
-                (
+            Ok(driver) if driver.available => match (self.choice.ordinal(), driver.devices.len()) {
+                (Ok(ordinal), count) if (ordinal as usize) < count => (true, driver.reason.clone()),
+                (Ok(ordinal), count) => (
                     false,
-                    format!("it has no device {}, only {count} from 0", self.ordinal),
-                )
-            }
-            Ok(driver) => (driver.available, driver.reason.clone()),
+                    format!("it has no device {ordinal}, only {count} from 0"),
+                ),
+                (Err(error), _) => (false, error.to_string()),
+            },
+            Ok(driver) => (false, driver.reason.clone()),
             Err(error) => (false, error.to_string()),
         };
         Requirement {
@@ -106,7 +98,7 @@ impl<'a> Choice<'a> {
 
     /// A broken plugin and a built-in driver may share a name, which then means the plugin.
     fn find<'d>(&self, drivers: &'d [Driver]) -> Result<&'d Driver> {
-        let meant = DriverInfo::named(self.name)?;
+        let meant = DriverInfo::named(self.choice.driver)?;
         let source = meant.source().to_string();
         let same = |driver: &&Driver| driver.name == meant.name() && driver.source == source;
         let replaced = || Error::invalid("it was replaced while it was examined");

@@ -24,7 +24,7 @@ pub use report::{Device, Driver, HugePages, Limit, Machine, Need, Report, Requir
 
 use crate::base::system::{self, System, page_size};
 use crate::base::{Config, Error, ErrorKind, PinState, Policy, Result};
-use crate::driver::Accelerator;
+use crate::driver::{Accelerator, Choice};
 use crate::memory::Backing;
 use crate::pin::PinOptions;
 use crate::pool::PoolOptions;
@@ -40,6 +40,7 @@ pub struct Options {
     need: Option<u64>,
     ranks: Option<u32>,
     require: Option<String>,
+    driver: Option<String>,
 }
 
 impl Options {
@@ -55,15 +56,22 @@ impl Options {
         self
     }
 
-    /// Asks whether the driver `NAME`, or its device `NAME:NUMBER`, is usable.
+    /// Examines the device that [`Accelerator::open`] gives for this name, in place of the one that
+    /// [`Accelerator::auto`] chooses.
+    pub fn driver(mut self, driver: impl Into<String>) -> Self {
+        self.driver = Some(driver.into());
+        self
+    }
+
+    /// Asks whether a driver or device, named as for [`Accelerator::open`], is usable.
     pub fn require(mut self, driver: impl Into<String>) -> Self {
         self.require = Some(driver.into());
         self
     }
 }
 
-/// Examines the machine. Every driver is started and lists its devices, but only the device that
-/// [`Accelerator::auto`] chooses is opened. A few MiB are pinned through it and released.
+/// Examines the machine. Every driver is started and lists its devices, but only the selected device
+/// is opened. A few MiB are pinned through it and released.
 ///
 /// # Errors
 ///
@@ -76,10 +84,17 @@ pub fn examine(options: &Options) -> Result<Report> {
         Some(ranks) => (ranks, Some("as asked")),
         None => system::ranks(&settings),
     };
-    let required = options.require.as_deref().map(drivers::Choice::read);
+    let required = options.require.as_deref().map(drivers::Required::read);
     let required = required.transpose()?;
 
-    let (chosen, selected_reason) = match crate::driver::auto() {
+    let selected = match options.driver.as_deref() {
+        Some(name) => {
+            Choice::read(name)?;
+            crate::driver::named(name).map(|device| (device, "as asked"))
+        }
+        None => crate::driver::auto(),
+    };
+    let (chosen, selected_reason) = match selected {
         Ok((device, why)) => (Some(Accelerator(device)), why.to_owned()),
         Err(error) => (None, error.to_string()),
     };

@@ -27,13 +27,14 @@ pub struct AddressInfo {
 }
 
 impl Accelerator {
-    /// The device that `HOSTPIN_DRIVER` or `DS_ACCELERATOR` names, or else device 0 of the best
-    /// driver that works here. The choice is made once.
+    /// The device that `HOSTPIN_DRIVER` or `DS_ACCELERATOR` names, or else the best driver's first
+    /// device that is not software. The choice is made once.
     pub fn auto() -> Result<Self> {
         Ok(Self(driver::auto()?.0))
     }
 
-    /// The device called `NAME` or `NAME:NUMBER`, in any letter case. It never falls back.
+    /// The device called `NAME`, `NAME:NUMBER` or `NAME:PCI_ADDRESS`, in any letter case. It never
+    /// falls back.
     pub fn open(name: &str) -> Result<Self> {
         driver::named(name).map(Self)
     }

@@ -189,6 +189,12 @@ impl DriverInfo {
         std::ptr::eq(self.0, device.driver)
     }
 
+    /// Why it is chosen only by name, if it is.
+    pub(crate) fn only_by_name(&self) -> Option<Error> {
+        let refusal = super::select::default_device(self.0).err();
+        refusal.filter(|why| why.kind() == ErrorKind::Unsupported)
+    }
+
     /// Why the latest attempt to open one of its devices failed, if it did.
     pub(crate) fn failure_to_open(&self) -> Option<Error> {
         lock(&self.0.refusal).clone()

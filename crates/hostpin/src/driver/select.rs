@@ -3,25 +3,20 @@
 use std::cmp::Reverse;
 use std::sync::OnceLock;
 
-use accelerator_api::Capabilities;
+use accelerator_api::{Capabilities, Traits};
 
 use super::builtin::{ONLY_SUGGESTED, deepspeed_names};
-use super::{Device, Driver, DriverSource};
+use super::{Choice, Device, Driver, DriverSource};
 use crate::base::process::{self, vendor_call};
 use crate::base::{Error, ErrorKind, Result, config};
 
-/// The device that `NAME` or `NAME:DEVICE` means.
+/// The device that a [`Choice`] means.
 pub(crate) fn named(choice: &str) -> Result<&'static Device> {
-    let (name, ordinal) = choice.split_once(':').unwrap_or((choice, "0"));
-    let ordinal = ordinal.trim().parse().map_err(|_| {
-        Error::invalid(format!(
-            "{choice:?} names no device; write NAME or NAME:NUMBER"
-        ))
-    })?;
-    let driver = find(name)?;
+    let choice = Choice::read(choice)?;
+    let driver = find(choice.driver)?;
     config::current()?;
-    driver
-        .open(ordinal)
+    (choice.ordinal())
+        .and_then(|ordinal| driver.open(ordinal))
         .map_err(|why| why.context(format_args!("driver {} is unavailable", driver.name)))
 }
 
@@ -72,6 +67,12 @@ fn choose() -> Result<(&'static Device, String)> {
 }
 
 fn open_unnamed(driver: &'static Driver) -> Result<&'static Device> {
+    driver.open(default_device(driver)?)
+}
+
+/// The device that a driver offers when nobody has named it: its first that is not software. The
+/// error is `Unsupported` if the driver is chosen only by name.
+pub(super) fn default_device(driver: &Driver) -> Result<u32> {
     let by_name = |why: &str| {
         Err(Error::new(
             ErrorKind::Unsupported,
@@ -82,13 +83,17 @@ fn open_unnamed(driver: &'static Driver) -> Result<&'static Device> {
         return by_name("");
     }
     let loaded = driver.load()?;
-    if !vendor_call(|| loaded.device_info(0))?
-        .capabilities
-        .contains(Capabilities::COPIES)
-    {
-        return by_name("it cannot copy, so it is ");
+    for ordinal in 0..vendor_call(|| loaded.device_count())? {
+        let info = vendor_call(|| loaded.device_info(ordinal))?;
+        if info.traits.contains(Traits::SOFTWARE) {
+            continue;
+        }
+        return match info.capabilities.contains(Capabilities::COPIES) {
+            true => Ok(ordinal),
+            false => by_name("it cannot copy, so it is "),
+        };
     }
-    driver.open(0)
+    by_name("its devices are software, so it is ")
 }
 
 fn first_working(

@@ -82,12 +82,7 @@ impl System {
 
     /// The node of the device at a PCI address such as `0000:3b:00.0` or `00000000:3B:00.0`.
     pub(crate) fn node_of_pci(&self, address: &str) -> Option<u32> {
-        let hex = |digits| u32::from_str_radix(digits, 16).ok();
-        let (rest, function) = address.trim().split_once('.')?;
-        let mut parts = rest.rsplitn(3, ':');
-        let (slot, bus) = (hex(parts.next()?)?, hex(parts.next()?)?);
-        let (domain, function) = (parts.next().map_or(Some(0), hex)?, hex(function)?);
-        let name = format!("{domain:04x}:{bus:02x}:{slot:02x}.{function:x}");
+        let name = pci_address(address)?;
         let node = self.number(format!("sys/bus/pci/devices/{name}/numa_node"))?;
         node.try_into().ok()
     }
@@ -147,4 +142,14 @@ fn field(text: &str, key: &str) -> Option<u64> {
         let value: u64 = words.next()?.parse().ok()?;
         value.checked_mul(if words.next() == Some("kB") { 1024 } else { 1 })
     })
+}
+
+/// A PCI address as sysfs spells it. Vendors differ in letter case and in the domain's width.
+pub(crate) fn pci_address(text: &str) -> Option<String> {
+    let hex = |digits| u32::from_str_radix(digits, 16).ok();
+    let (rest, function) = text.trim().split_once('.')?;
+    let mut parts = rest.rsplitn(3, ':');
+    let (slot, bus) = (hex(parts.next()?)?, hex(parts.next()?)?);
+    let (domain, function) = (parts.next().map_or(Some(0), hex)?, hex(function)?);
+    Some(format!("{domain:04x}:{bus:02x}:{slot:02x}.{function:x}"))
 }

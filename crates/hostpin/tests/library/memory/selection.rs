@@ -125,6 +125,24 @@ fn a_name_that_means_nothing_is_explained() {
 }
 
 #[test]
+fn a_device_is_found_by_its_pci_address_however_that_is_spelled() {
+    let devices = "devices:4,pci:0000:3B:00.0+0000:AF:00.0+0001:01:00.0+0001:01:00.0";
+    with(&[Vendor::Cuda]).sim_settings(devices).run(|| {
+        let (open, unavailable) = (Accelerator::open, ErrorKind::Unavailable);
+        for name in ["cuda:0000:af:00.0", "CUDA:00000000:AF:00.0", "cuda:af:00.0"] {
+            assert_eq!(open(name).unwrap().to_string(), "cuda:1");
+        }
+        assert_eq!(Sim::load(Vendor::Cuda).list("contexts"), ["1"]);
+        refused(open("cuda:3c:00.0"), unavailable, &["0000:3b:00.0"]);
+        refused(open("cuda:1:1:0.0"), unavailable, &["devices 2 and 3"]);
+        refused(open("host:3b:00.0"), unavailable, &["no PCI addresses"]);
+        for name in ["0000:af:00.0", "cuda:af:00", "cuda:0:0:af:00.0"] {
+            refused(open(name), ErrorKind::InvalidInput, &["NAME:PCI_ADDRESS"]);
+        }
+    });
+}
+
+#[test]
 fn an_unknown_setting_stops_a_device_from_opening() {
     Isolated::new().env("HOSTPIN_CONF", "bugdet:1GiB").run(|| {
         for opened in [Accelerator::auto(), Accelerator::open("host")] {
