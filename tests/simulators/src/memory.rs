@@ -218,7 +218,9 @@ pub fn register(address: usize, len: usize, flags: u32) -> Result {
     )?;
     require(len <= settings.max_registration, Status::InvalidValue)?;
     let writes = !read_only && !settings.has(Attribute::HostPageTables);
-    let refuse_files = settings.refuse_files.unwrap_or(is(Family::Cuda));
+    // NVIDIA asks for a long-term pin, which Linux refuses for such a file, only on x86.
+    let long_term = is(Family::Cuda) && cfg!(target_arch = "x86_64");
+    let refuse_files = settings.refuse_files.unwrap_or(long_term);
     let cost = settings
         .register_cost
         .mul_f64(len as f64 / f64::from(1 << 20));

@@ -43,7 +43,7 @@ SLOW_CALLS = {
     "register": ("register", lambda gpu: lambda: gpu.register(bytearray(MIB))),
     "close": ("unregister", lambda gpu: gpu.region(MIB).close),
     "trim": ("unregister", lambda gpu: gpu.pool().reserve(MIB) or hostpin.trim),
-    "synchronize": ("stream_sync", lambda gpu: gpu.stream().synchronize),
+    "synchronize": ("event_sync", lambda gpu: gpu.stream().synchronize),
     "a region's destructor": ("unregister", held(lambda gpu: gpu.region(MIB))),
     "a buffer's destructor": ("unregister", held(lambda gpu: gpu.new_pool().alloc(MIB))),
     "a memoryview's destructor": ("unregister", held(lambda gpu: memoryview(gpu.region(MIB)))),

@@ -78,10 +78,15 @@ impl Share {
     }
 
     fn current() -> Result<Self> {
+        Self::read(false)
+    }
+
+    /// The share is kept until the settings change, or it is asked for `afresh`.
+    fn read(afresh: bool) -> Result<Self> {
         static KNOWN: Mutex<Option<(Arc<Config>, Share)>> = Mutex::new(None);
         let config = config::current()?;
         let mut known = lock(&KNOWN);
-        known.take_if(|(then, _)| !Arc::ptr_eq(then, &config));
+        known.take_if(|(then, _)| afresh || !Arc::ptr_eq(then, &config));
         let (_, share) = known.get_or_insert_with(|| {
             let share = Self::of(&config, system::ranks(&config).0);
             (config, share)
@@ -113,7 +118,16 @@ pub(crate) struct Charge {
 
 impl Charge {
     pub(crate) fn take(device: &Device, demand: Demand) -> Result<Self> {
-        let share = Share::current()?;
+        match Self::take_from(&Share::current()?, device, demand) {
+            // A virtual machine's memory can be plugged in on demand, and a cgroup's limit raised.
+            Err(error) if error.kind() == ErrorKind::OverBudget => {
+                Self::take_from(&Share::read(true)?, device, demand)
+            }
+            taken => taken,
+        }
+    }
+
+    fn take_from(share: &Share, device: &Device, demand: Demand) -> Result<Self> {
         let locks = device.has(Traits::MEMLOCK_APPLIES);
         let memlock = locks.then(system::memlock_limit).flatten();
         let divisor = if demand.shared { share.ranks.into() } else { 1 };

@@ -276,6 +276,9 @@ impl<'a> Job<'a> {
             Source::Existing(nature) => {
                 let missing = inspect::missing_bytes(self.range)?;
                 match nature.writable && !nature.file {
+                    true if inspect::hides_residency() => {
+                        (inspect::least_missing_bytes(self.range), Fill::Private)
+                    }
                     true if missing == 0 => return lead(None),
                     true => (missing, Fill::Private),
                     false => (missing, Fill::Read),

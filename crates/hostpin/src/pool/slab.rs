@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use accelerator_api::{Capabilities, HostRange};
+use accelerator_api::{Capabilities, HostRange, Traits};
 
 use super::Shared;
 use super::mapped::Held;
@@ -81,8 +81,9 @@ impl Shared {
                 },
             )
         };
-        let wanted = self.options.vendor_alloc.unwrap_or(config.vendor_alloc)
-            || !device.can(Capabilities::REGISTER);
+        let by_default = config.vendor_alloc || device.has(Traits::PREFER_HOST_ALLOC);
+        let wanted =
+            self.options.vendor_alloc.unwrap_or(by_default) || !device.can(Capabilities::REGISTER);
         let offered = device.can(Capabilities::HOST_ALLOC);
         if !(wanted && offered) {
             match self.register(pay(0)?, align, config) {

@@ -28,6 +28,8 @@ enum Kind {
 #[derive(Debug)]
 struct Doubt {
     stream: Stream,
+    /// The stream lasts as long as this, and is the same on every thread.
+    lasting: bool,
     thread: u64,
     error: Error,
     event: OnceLock<Event>,
@@ -44,7 +46,11 @@ impl Stream {
         match self.is_capturing().or_else(|_| self.is_capturing()) {
             Ok(false) => self.mark(),
             Ok(true) => StreamFence(Kind::Captured(GENERATION.load(Ordering::Acquire))),
-            Err(error) => self.doubt(error),
+            Err(error) => {
+                // Only a name for the default stream is refused so, during another stream's capture.
+                let is_default = error.driver_kind() == Some(accelerator_api::ErrorKind::Capturing);
+                self.doubt(error, is_default)
+            }
         }
     }
 
@@ -52,14 +58,15 @@ impl Stream {
     pub(super) fn mark(&self) -> StreamFence {
         match self.record_now() {
             Ok(event) => StreamFence(Kind::Event(event)),
-            Err(_) if self.synchronize().is_ok() => StreamFence::PASSED,
-            Err(error) => self.doubt(error),
+            Err(_) if self.wait_without_event().is_ok() => StreamFence::PASSED,
+            Err(error) => self.doubt(error, false),
         }
     }
 
-    fn doubt(&self, error: Error) -> StreamFence {
+    fn doubt(&self, error: Error, is_default: bool) -> StreamFence {
         StreamFence(Kind::Doubt(Arc::new(Doubt {
             stream: self.clone(),
+            lasting: is_default || !self.is_borrowed(),
             thread: this_thread(),
             error,
             event: OnceLock::new(),
@@ -99,7 +106,7 @@ impl StreamFence {
                 "work in a captured graph has no end",
             )),
             // A borrowed stream may be gone by now.
-            Kind::Doubt(doubt) if doubt.stream.is_borrowed() => {
+            Kind::Doubt(doubt) if !doubt.lasting => {
                 (doubt.event.get().map(Some)).ok_or_else(|| doubt.error.clone())
             }
             Kind::Doubt(doubt) => doubt.event().map(Some),
@@ -121,7 +128,7 @@ impl Doubt {
         if let Some(event) = self.event.get() {
             return Ok(event);
         }
-        if self.stream.is_borrowed() && self.thread != this_thread() {
+        if !self.lasting && self.thread != this_thread() {
             return Err(self
                 .error
                 .clone()

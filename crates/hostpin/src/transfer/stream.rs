@@ -86,6 +86,12 @@ impl Stream {
     /// Sleeps until the work now in the stream has ended.
     pub fn synchronize(&self) -> Result<()> {
         self.refuse_capture("wait")?;
+        // A vendor's wait for a stream spins, so it is only for when an event fails us.
+        let slept = self.record_now().and_then(|event| event.wait());
+        slept.or_else(|_| self.wait_without_event())
+    }
+
+    pub(super) fn wait_without_event(&self) -> Result<()> {
         // SAFETY: the stream is live and the device's.
         self.0
             .device

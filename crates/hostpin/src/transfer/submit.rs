@@ -11,7 +11,7 @@ use super::{
     DeviceMemory, DeviceSpan, HostMemory, HostSpan, Part, Route, Stream, StreamFence, Transfer,
 };
 use crate::base::os::between;
-use crate::base::{Error, Failed, Result, process};
+use crate::base::{Error, Failed, Result, config, process};
 use crate::driver::Device;
 use crate::lifetime::{Fence, fence};
 
@@ -279,10 +279,13 @@ impl Copies<'_> {
         if ops.len() > 1
             && device.can(Capabilities::BATCH_COPIES)
             && matches!(host.route, Route::Pinned(_))
+            && let most @ 2.. = config::current()?.max_batch
         {
             self.started = true;
-            // SAFETY: each lies within both ends and one registration, and the ends are held.
-            return device.call(|raw| unsafe { raw.copy_batch(stream, direction, &ops) });
+            return ops.chunks(most).try_for_each(|batch| {
+                // SAFETY: each lies within both ends and one registration, and the ends are held.
+                device.call(|raw| unsafe { raw.copy_batch(stream, direction, batch) })
+            });
         }
         for op in &ops {
             // SAFETY: as above.

@@ -87,7 +87,9 @@ fn memory_that_cannot_be_pinned_is_refused() {
         file.set_len(LEN as u64).unwrap();
         let mut facts: libc::statfs = std::mem::zeroed();
         libc::fstatfs(file.as_raw_fd(), &mut facts);
-        let refused = sim.vendor() == Vendor::Cuda && facts.f_type != libc::TMPFS_MAGIC;
+        let refused = sim.vendor() == Vendor::Cuda
+            && cfg!(target_arch = "x86_64")
+            && facts.f_type != libc::TMPFS_MAGIC;
         assert_eq!(
             sim.register_foreign(shared(file.as_raw_fd()), LEN).is_err(),
             refused

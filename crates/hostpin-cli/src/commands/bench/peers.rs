@@ -108,7 +108,8 @@ impl Pages {
         self
     }
 
-    /// `MADV_POPULATE_WRITE`, in one call on each of `threads` threads.
+    /// `MADV_POPULATE_WRITE`, in one call on each of `threads` threads. A kernel without it has no
+    /// faster way than to touch each page.
     pub(super) fn populated(self, threads: usize) -> Result<Self> {
         let slice = self
             .used
@@ -122,11 +123,12 @@ impl Pages {
                 slice.min(self.used.end - start),
             )
         };
-        on_cores(self.used.clone().step_by(slice).collect(), populate)
-            .into_iter()
-            .collect::<io::Result<()>>()
-            .map_err(|why| os_error("MADV_POPULATE_WRITE", why))?;
-        Ok(self)
+        let results = on_cores(self.used.clone().step_by(slice).collect(), populate);
+        match results.into_iter().collect::<io::Result<()>>() {
+            Ok(()) => Ok(self),
+            Err(why) if why.raw_os_error() == Some(libc::EINVAL) => Ok(self.touched(threads)),
+            Err(why) => Err(os_error("MADV_POPULATE_WRITE", why)),
+        }
     }
 
     /// `mlock`, of which no driver learns.

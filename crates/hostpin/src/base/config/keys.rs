@@ -40,6 +40,7 @@ fn read(config: &mut Config, key: &str, value: &Word) -> Result<()> {
         "max_cached" => config.max_cached = unless("none", text, parse_size)?,
         "vendor_alloc" => config.vendor_alloc = switch(text)?,
         "staging" => config.staging = parse_size(text)?,
+        "max_batch" => config.max_batch = count(text)?,
         "trace" => config.trace = path(value),
         "sysroot" => config.sysroot = path(value),
         "pinned_use_cuda_host_register" | "pinned_use_hip_host_register" => {
@@ -67,7 +68,7 @@ pub(super) fn show(config: &Config) -> String {
         .join(",")
 }
 
-fn values(config: &Config) -> [(&'static str, String); 13] {
+fn values(config: &Config) -> [(&'static str, String); 14] {
     let or = |word: &str, value: Option<String>| value.unwrap_or_else(|| word.to_owned());
     let quoted = |path: &Path| quote(&path.to_string_lossy());
     [
@@ -82,6 +83,7 @@ fn values(config: &Config) -> [(&'static str, String); 13] {
         ("max_cached", or("none", config.max_cached.map(exact_size))),
         ("vendor_alloc", config.vendor_alloc.to_string()),
         ("staging", exact_size(config.staging)),
+        ("max_batch", config.max_batch.to_string()),
         ("trace", or("none", config.trace.as_deref().map(quoted))),
         ("sysroot", or("none", config.sysroot.as_deref().map(quoted))),
     ]

@@ -57,6 +57,9 @@ pub struct Config {
     /// The bytes of the ring that pageable memory is copied through: 16 MiB by default, and at
     /// least 64 KiB.
     pub staging: u64,
+    /// The most copies in one call of the vendor's batch function: 1024 by default. With 0 or 1
+    /// that function is never used.
+    pub max_batch: usize,
     /// A file in which to record the pool's allocations.
     pub trace: Option<PathBuf>,
     /// The folder under which `proc` and `sys` are read, in place of `/`.
@@ -77,6 +80,8 @@ impl Default for Config {
             max_cached: None,
             vendor_alloc: false,
             staging: 16 << 20,
+            // NVIDIA's driver 580 is reported to crash on a batch of some 50,000.
+            max_batch: 1024,
             trace: None,
             sysroot: None,
         }

@@ -17,7 +17,8 @@ fn parsed(text: &str) -> Config {
 fn every_key_sets_its_field_and_reads_back() {
     let config = parsed(
         "pin:never,budget:1.5 GB,ranks:8,threads:3,huge_pages:off,numa:1,wipe_on_fork:True,\
-         reserve:4097,max_cached:1GiB,vendor_alloc:1,staging:64KiB,trace:'A, \"b\":c',sysroot:'none'",
+         reserve:4097,max_cached:1GiB,vendor_alloc:1,staging:64KiB,max_batch:7,\
+         trace:'A, \"b\":c',sysroot:'none'",
     );
     let expected = Config {
         pin: Policy::Never,
@@ -31,6 +32,7 @@ fn every_key_sets_its_field_and_reads_back() {
         max_cached: Some(1 << 30),
         vendor_alloc: true,
         staging: 64 << 10,
+        max_batch: 7,
         trace: Some("A, \"b\":c".into()),
         sysroot: Some("none".into()),
     };

@@ -4,11 +4,13 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::AsRawFd;
 use std::ptr;
+use std::sync::OnceLock;
 
 use accelerator_api::HostRange;
+use rustix::mm::{self, MapFlags, ProtFlags};
 
-use super::pages_of;
-use crate::base::system::page_size;
+use super::{between, pages_of};
+use crate::base::system::{page_size, resident_bytes};
 use crate::base::{Error, Result};
 
 /// What holds for a range, over all the mappings that it touches.
@@ -53,6 +55,30 @@ pub(crate) fn missing_bytes(range: HostRange) -> Result<usize> {
             .count();
     }
     Ok(missing * page_size())
+}
+
+/// Whether the kernel calls every page resident, as gVisor does.
+pub(crate) fn hides_residency() -> bool {
+    static KNOWN: OnceLock<bool> = OnceLock::new();
+    if let Some(&known) = KNOWN.get() {
+        return known;
+    }
+    // Not even `mlockall` brings in a page that has no access.
+    let (len, access) = (page_size(), ProtFlags::empty());
+    // SAFETY: the kernel picks the address, so nothing is replaced.
+    let page = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) };
+    page.is_ok_and(|page| {
+        let start = page.expose_provenance();
+        let missing = missing_bytes(between(start, start + len));
+        // SAFETY: nothing else knows of the page.
+        let _ = unsafe { mm::munmap(page, len) };
+        *KNOWN.get_or_init(|| missing.is_ok_and(|bytes| bytes == 0))
+    })
+}
+
+/// The least that private memory can be missing: whatever exceeds all that the process has.
+pub(crate) fn least_missing_bytes(range: HostRange) -> usize {
+    resident_bytes().map_or(0, |resident| range.len().saturating_sub(resident))
 }
 
 /// Fails if any of `range` is not mapped or not readable. Without `/proc` it is taken to be

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
 
 use accelerator_api::HostRange;
@@ -62,7 +62,7 @@ pub(crate) fn populate<R>(
     on_piece: &(dyn Fn(usize) + Sync),
     lead: impl FnOnce(&Populating<'_>) -> R,
 ) -> R {
-    let piece = PIECE.max(huge_page_size());
+    let piece = piece_size(range, huge_page_size());
     let pieces = range.end().div_ceil(piece) - range.start() / piece;
     let (next, arrived, changed) = Default::default();
     let work = Populating {
@@ -81,6 +81,13 @@ pub(crate) fn populate<R>(
         work.stop();
         result
     })
+}
+
+/// No two threads should share a huge page. But one can be 512 MiB, so a range that holds none is
+/// still divided.
+fn piece_size(range: HostRange, huge: usize) -> usize {
+    let holds_one = range.start().div_ceil(huge) < range.end() / huge;
+    if holds_one { PIECE.max(huge) } else { PIECE }
 }
 
 impl Populating<'_> {
@@ -159,11 +166,9 @@ impl Populating<'_> {
             retry_on_intr(reserve).map_err(|why| reserve_error(self.range.len(), why))?;
         }
         if !kernel_populates() {
-            if let Fill::Fresh = self.fill {
-                for offset in (0..piece.len()).step_by(page_size()) {
-                    // SAFETY: the mapping is ours and unused, and this piece is this thread's.
-                    unsafe { piece.as_ptr().add(offset).write_volatile(0) };
-                }
+            // Touching a file's page can raise a signal, so those are left to the driver.
+            if let Fill::Fresh | Fill::Private = self.fill {
+                touch(piece);
             }
             return Ok(());
         }
@@ -189,6 +194,17 @@ impl Populating<'_> {
                 )),
             };
         }
+    }
+}
+
+/// Writes to each page of private memory without changing it. An untouched page holds zeros, so
+/// exchanging zero for zero brings it in.
+fn touch(piece: HostRange) {
+    let later_pages = (piece.start() + 1).next_multiple_of(page_size())..piece.end();
+    for address in std::iter::once(piece.start()).chain(later_pages.step_by(page_size())) {
+        // SAFETY: the byte is mapped and writable, and one atomic step leaves it as it was.
+        let byte = unsafe { AtomicU8::from_ptr(std::ptr::with_exposed_provenance_mut(address)) };
+        let _ = byte.compare_exchange(0, 0, Ordering::Relaxed, Ordering::Relaxed);
     }
 }
 
@@ -218,4 +234,18 @@ fn kernel_populates() -> bool {
         // SAFETY: populating changes no byte.
         *KNOWN.get_or_init(|| unsafe { advise(scratch.range(), libc::MADV_POPULATE_WRITE) }.is_ok())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_range_that_holds_a_huge_page_is_divided_into_huge_pages() {
+        const HUGE: usize = 512 << 20;
+        let piece = |start, end| piece_size(between(start, end), HUGE);
+        assert_eq!(piece(HUGE, 2 * HUGE - 1), PIECE);
+        assert_eq!(piece(HUGE + 1, 3 * HUGE - 1), PIECE);
+        assert_eq!(piece(HUGE, 2 * HUGE), HUGE);
+    }
 }

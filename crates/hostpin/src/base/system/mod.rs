@@ -134,6 +134,12 @@ impl System {
     }
 }
 
+/// How much of this process is in memory.
+pub(crate) fn resident_bytes() -> Option<usize> {
+    let status = System::at(Path::new("/")).read("proc/self/status")?;
+    field(&status, "VmRSS")?.try_into().ok()
+}
+
 /// The value on the line `key value` or `key: value`. One marked `kB` is turned into bytes.
 fn field(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| {
