@@ -348,15 +348,15 @@ def test_installing_again_and_uninstalling_keep_earlier_tensors(stock):
     assert (pinned.sum(), os.environ.get("DS_PIN_MEMORY_BACKEND")) == (4, None)
 
 
-@pytest.mark.parametrize("wipe", [True, False])
-def test_a_forked_worker_asks_and_drops_without_calling_the_driver(sim, wipe):
-    install(wipe_on_fork=wipe)
+@pytest.mark.parametrize("options", [{}, {"wipe_on_fork": True}, {"wipe_on_fork": False}], ids=str)
+def test_a_forked_worker_reads_asks_and_drops_without_calling_the_driver(sim, options):
+    install(**options)
     tensors = [get_accelerator().pin_memory(torch.ones(64)), torch.ones(4)]
     sim.set("abort_after_fork")
 
     def worker():
         assert not any(get_accelerator().is_pinned(tensor) for tensor in tensors)
-        assert tensors[0][0] == (0 if wipe else 1)
+        assert tensors[0][0] == (0 if options.get("wipe_on_fork") else 1)
         tensors.clear()
 
     assert in_forked_child(worker) == 0

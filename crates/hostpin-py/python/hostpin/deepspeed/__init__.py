@@ -16,13 +16,13 @@ _BACKEND = "DS_PIN_MEMORY_BACKEND"
 
 
 def install(
-    mode: Literal["allocator", "registration"] = "allocator", *, wipe_on_fork: bool = True
+    mode: Literal["allocator", "registration"] = "allocator", *, wipe_on_fork: bool | None = None
 ) -> None:
     """Replaces DeepSpeed's accelerator with one that pins through hostpin. No device is opened.
 
-    In the mode ``allocator``, every pinned tensor comes from a hostpin pool, and a forked child
-    sees zeros in its place unless ``wipe_on_fork`` is off. In the mode ``registration``,
-    DeepSpeed's native back end allocates, and hostpin only registers.
+    In the mode ``allocator``, every pinned tensor comes from a hostpin pool. A forked child can
+    read it, unless ``wipe_on_fork`` is turned on here or in the settings. In the mode
+    ``registration``, DeepSpeed's native back end allocates, and hostpin only registers.
     """
     if mode not in ("allocator", "registration"):
         raise InvalidInputError(f"{mode!r} is not allocator or registration")

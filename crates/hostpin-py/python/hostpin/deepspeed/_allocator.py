@@ -18,7 +18,7 @@ class Allocator:
     """Mixed into DeepSpeed's accelerator class."""
 
     _hostpin_devices: Devices
-    _hostpin_wipe_on_fork: bool
+    _hostpin_wipe_on_fork: bool | None
 
     def pin_memory(
         self, tensor: torch.Tensor, make_copy: bool = True, match_shape: bool = True

@@ -43,10 +43,12 @@ class Block:
 live: dict[int, Block] = {}
 """By address."""
 _dead: deque[Block] = deque()
-_pools: dict[tuple[Accelerator, bool], Pool] = {}
+_pools: dict[tuple[Accelerator, bool | None], Pool] = {}
 
 
-def allocate(devices: Devices, nbytes: int, wipe_on_fork: bool) -> tuple[torch.Tensor, Block]:
+def allocate(
+    devices: Devices, nbytes: int, wipe_on_fork: bool | None
+) -> tuple[torch.Tensor, Block]:
     """A tensor of ``nbytes`` bytes, which is not zero, and its block."""
     _, accelerator = devices.current()
     pool = _pools.get((accelerator, wipe_on_fork))
