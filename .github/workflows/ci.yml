@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        accelerator: [host, cuda, rocm, supa, supa-legacy, npu, xpu, opencl]
+        accelerator: [host, cuda, rocm, supa, supa-legacy, npu, xpu, musa, maca, opencl]
     steps:
       - uses: actions/checkout@v4
       - uses: dtolnay/rust-toolchain@stable

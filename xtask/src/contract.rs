@@ -59,6 +59,8 @@ fn accelerators(sh: &Shell) -> Result<Vec<Accelerator>> {
         ),
         entry("npu", "npu", Backing::Simulator(Vendor::Npu)),
         entry("xpu", "xpu", Backing::Simulator(Vendor::Xpu)),
+        entry("musa", "musa", Backing::Simulator(Vendor::Musa)),
+        entry("maca", "maca", Backing::Simulator(Vendor::Maca)),
         entry("opencl", "opencl", Backing::Pocl),
     ];
     for folder in sh.read_dir("accelerators")? {

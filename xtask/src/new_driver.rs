@@ -10,14 +10,26 @@ use xshell::{Shell, cmd};
 
 use crate::{contract, tools};
 
-const FILES: [(&str, &str); 3] = [
-    ("src/lib.rs", include_str!("templates/lib.rs.in")),
-    (
-        "tests/contract.rs",
-        include_str!("templates/contract.rs.in"),
-    ),
-    ("Cargo.toml", include_str!("templates/Cargo.toml.in")),
-];
+/// Each file of a new crate, and its template.
+macro_rules! templates {
+    ($($file:literal: $template:literal,)*) => {
+        &[$(($file, include_str!(concat!("templates/", $template)))),*]
+    };
+}
+
+const PLAIN: &[(&str, &str)] = templates! {
+    "Cargo.toml": "Cargo.toml.in",
+    "src/lib.rs": "lib.rs.in",
+    "tests/contract.rs": "contract.rs.in",
+};
+
+const ON_A_TABLE: &[(&str, &str)] = templates! {
+    "Cargo.toml": "Cargo.toml.in",
+    "src/lib.rs": "runtime/lib.rs.in",
+    "tests/contract.rs": "runtime/contract.rs.in",
+    "simulator/Cargo.toml": "runtime/simulator.toml.in",
+    "simulator/src/lib.rs": "runtime/simulator.rs.in",
+};
 
 const AS_MEMBER: &str = "version.workspace = true
 edition.workspace = true
@@ -40,11 +52,14 @@ pub struct Args {
     /// Make a crate that stands alone in this new folder, instead of accelerators/NAME
     #[arg(long, value_name = "FOLDER")]
     path: Option<PathBuf>,
+    /// Start from a table for a runtime shaped like CUDA's, with a simulator of that shape
+    #[arg(long)]
+    runtime: bool,
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     let (name, outside) = (&args.name, args.path.as_deref());
-    let folder = generate(sh, name, outside)?;
+    let folder = generate(sh, name, outside, args.runtime)?;
     println!("Created {}. To run the contract on it:", folder.display());
     match outside {
         Some(_) => println!(
@@ -57,7 +72,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn generate(sh: &Shell, name: &str, outside: Option<&Path>) -> Result<PathBuf> {
+fn generate(sh: &Shell, name: &str, outside: Option<&Path>, runtime: bool) -> Result<PathBuf> {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
     ensure!(
         name.starts_with(|c: char| c.is_ascii_lowercase()) && name.chars().all(allowed),
@@ -65,7 +80,7 @@ fn generate(sh: &Shell, name: &str, outside: Option<&Path>) -> Result<PathBuf> {
     );
     let crates = tools::root().join("crates");
     ensure!(
-        !crates.join(format!("accelerator-{name}")).exists(),
+        name != "runtime" && !crates.join(format!("accelerator-{name}")).exists(),
         "accelerator-{name} is one of hostpin's own crates: choose another name"
     );
     let folder = match outside {
@@ -74,26 +89,46 @@ fn generate(sh: &Shell, name: &str, outside: Option<&Path>) -> Result<PathBuf> {
     };
     ensure!(!folder.exists(), "{} already exists", folder.display());
 
-    let dependency = |package: &str| match outside {
-        // A JSON string is also a TOML string.
-        Some(_) => format!(
-            " = {{ path = {} }}",
-            Value::from(crates.join(package).to_string_lossy())
-        ),
-        None => ".workspace = true".to_owned(),
+    let root = tools::root();
+    // A JSON string is also a TOML string.
+    let at = |package: &str, path: &Path| {
+        let path = Value::from(path.to_string_lossy());
+        format!("{package} = {{ path = {path} }}")
     };
-    for (file, template) in FILES {
+    let ours = |package: &str, folder: &str| match outside {
+        Some(_) => at(package, &root.join(folder)),
+        None => format!("{package}.workspace = true"),
+    };
+    let checkout = outside.map_or(Path::new("../../.."), |_| &root);
+    let core = at("simulator-core", &checkout.join("tests/simulators"));
+    let mut tests = ours("accelerator-contract", "crates/accelerator-contract");
+    let (files, library) = if runtime {
+        tests += &format!("\n{name}-simulator = {{ path = \"simulator\" }}");
+        (
+            ON_A_TABLE,
+            ours("accelerator-runtime", "accelerators/runtime"),
+        )
+    } else {
+        (PLAIN, "libc = \"0.2\"".to_owned())
+    };
+    for (file, template) in files {
         let text = template
+            .replace("__name__", name)
+            .replace("__NAME__", &name.to_ascii_uppercase())
             .replace("__package__", outside.map_or(AS_MEMBER, |_| STANDING_ALONE))
-            .replace("__api__", &dependency("accelerator-api"))
-            .replace("__contract__", &dependency("accelerator-contract"))
-            .replace("__name__", name);
+            .replace(
+                "__api__",
+                &ours("accelerator-api", "crates/accelerator-api"),
+            )
+            .replace("__library__", &library)
+            .replace("__tests__", &tests)
+            .replace("__core__", &core);
         sh.write_file(folder.join(file), text)?;
     }
     Ok(folder)
 }
 
-/// A generated driver and the C one pass `hostpin check`, and OpenCL makes a round trip.
+/// The generated drivers and the C one pass the contract, and OpenCL makes a round trip.
 pub fn suite(sh: &Shell) -> Result<()> {
     let scratch = sh.create_temp_dir()?;
     let plugins = sh.create_dir(scratch.path().join("plugins"))?;
@@ -128,6 +163,8 @@ pub fn suite(sh: &Shell) -> Result<()> {
         );
     }
 
+    on_a_table(sh, &scratch.path().join("a table"), &plugins)?;
+
     let opencl = hostpin_testkit::plugin("opencl");
     let mut roundtrip = hostpin(opencl.parent().context("the plugins' folder")?);
     roundtrip.envs(contract::pocl(sh)?);
@@ -143,21 +180,48 @@ pub fn suite(sh: &Shell) -> Result<()> {
 
 /// Generates `acme` in `folder`, runs its own tests, and puts its plugin in `plugins`.
 fn build_generated(sh: &Shell, folder: &Path, plugins: &Path) -> Result<()> {
-    for name in ["", "Acme", "a-b", "../acme", "9", "api"] {
+    for name in ["", "Acme", "a-b", "../acme", "9", "api", "runtime"] {
         ensure!(
-            generate(sh, name, Some(folder)).is_err(),
+            generate(sh, name, Some(folder), false).is_err(),
             "{name:?} was accepted"
         );
     }
-    generate(sh, "acme", Some(folder))?;
+    generate(sh, "acme", Some(folder), false)?;
     ensure!(
-        generate(sh, "acme", Some(folder)).is_err(),
+        generate(sh, "acme", Some(folder), false).is_err(),
         "a crate was overwritten"
     );
     let lines = sh.read_file(folder.join("src/lib.rs"))?.lines().count();
     ensure!(lines < 60, "a registration-only driver takes {lines} lines");
     println!("a registration-only driver takes {lines} lines");
+    test_and_build(sh, folder, "", "register")?;
+    Ok(sh.copy_file(
+        tools::target().join("debug/libaccelerator_acme.so"),
+        plugins,
+    )?)
+}
 
+/// A driver that starts from a table passes its own tests, and makes a round trip on its simulator.
+fn on_a_table(sh: &Shell, folder: &Path, plugins: &Path) -> Result<()> {
+    generate(sh, "zenith", Some(folder), true)?;
+    test_and_build(sh, folder, "simulator::", "register,copies,device-pointers")?;
+    let built = tools::target().join("debug");
+    sh.copy_file(built.join("libaccelerator_zenith.so"), plugins)?;
+    let mut roundtrip = hostpin(plugins);
+    roundtrip.env(
+        "HOSTPIN_ZENITH_LIBRARY",
+        built.join("deps/libzenith_simulator.so"),
+    );
+    let (code, report) = run_json(roundtrip.args(["roundtrip", "--size", "1MiB"]))?;
+    ensure!(
+        code == Some(0) && report["driver"] == "zenith" && report["simulated"] == true,
+        "the round trip through a generated table failed: {report:#}"
+    );
+    Ok(())
+}
+
+/// Runs the tests that match `filter` in a generated crate, and builds its plugin.
+fn test_and_build(sh: &Shell, folder: &Path, filter: &str, required: &str) -> Result<()> {
     // The workspace's versions, profile and target folder spare building the dependencies again.
     sh.copy_file("Cargo.lock", folder)?;
     let target = tools::target();
@@ -168,12 +232,11 @@ fn build_generated(sh: &Shell, folder: &Path, plugins: &Path) -> Result<()> {
     let _inside = sh.push_dir(folder);
     cmd!(
         sh,
-        "cargo test --test contract --target-dir {target} {profile...}"
+        "cargo test --test contract --target-dir {target} {profile...} -- {filter}"
     )
-    .env("ACCELERATOR_CONTRACT_REQUIRE", "register")
+    .env("ACCELERATOR_CONTRACT_REQUIRE", required)
     .run()?;
-    cmd!(sh, "cargo build --target-dir {target} {profile...}").run()?;
-    Ok(sh.copy_file(target.join("debug/libaccelerator_acme.so"), plugins)?)
+    Ok(cmd!(sh, "cargo build --target-dir {target} {profile...}").run()?)
 }
 
 fn hostpin(plugins: &Path) -> Command {

@@ -11,7 +11,9 @@ use std::ffi::c_int;
 use accelerator_api::{
     Capabilities, DeviceInfo, Direction, Error, ErrorKind, HostRange, Result, Traits,
 };
-use accelerator_runtime::{Calls, Device, Search, Status, Stream, Symbols, ThreadCalls, Vendor};
+use accelerator_runtime::{
+    Calls, Device, Flags, Search, Status, Stream, Symbols, ThreadCalls, Vendor,
+};
 use accelerator_runtime::{Event, Function, call, function};
 
 use crate::numbers::*;
@@ -42,7 +44,11 @@ unsafe impl Vendor for Hip {
         folders: &["/opt/rocm/lib"],
     };
     // Events keep their timing, which `query_event` needs. HIP takes the time in any case.
-    const EVENT_FLAGS: u32 = 0;
+    const FLAGS: Flags = {
+        let mut flags = Flags::USUAL;
+        (flags.blocking_sync, flags.disable_timing) = (0, 0);
+        flags
+    };
 
     fn bind(symbols: &mut Symbols<'_>) -> Self {
         // SAFETY: as for the implementation.

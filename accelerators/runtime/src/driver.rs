@@ -121,10 +121,6 @@ fn count(vendor: &impl Vendor) -> Result<u32> {
     Ok(count.try_into().unwrap_or(0))
 }
 
-fn flags<V: Vendor>(flags: u32) -> u32 {
-    if V::KNOWN_FLAGS { flags } else { 0 }
-}
-
 fn target(device: &Device, location: Location) -> Result<c_int> {
     match location {
         Location::Host => Ok(numbers::HOST_DEVICE),
@@ -181,7 +177,7 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
         range: HostRange,
         wanted: RegisterFlags,
     ) -> Result<Token> {
-        let (vendor, flags) = (&self.vendor, flags::<V>(device.flags(wanted)));
+        let (vendor, flags) = (&self.vendor, device.flags(V::FLAGS, wanted));
         self.scoped(device, || {
             vendor.check_range(range)?;
             // SAFETY: the caller keeps the range mapped.
@@ -238,7 +234,7 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
         len: usize,
         wanted: RegisterFlags,
     ) -> Result<(NonNull<u8>, Token)> {
-        let flags = flags::<V>(device.flags(wanted - RegisterFlags::READ_ONLY));
+        let flags = device.flags(V::FLAGS, wanted - RegisterFlags::READ_ONLY);
         let mut address = ptr::null_mut();
         // SAFETY: `address` is writable.
         unsafe { on!(self, device, alloc_host(&mut address, len, flags)) }?;
@@ -266,7 +262,7 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
     }
 
     fn create_stream(&self, device: &Device) -> Result<StreamHandle> {
-        let (mut stream, flags) = (Stream::default(), flags::<V>(numbers::STREAM_NON_BLOCKING));
+        let (mut stream, flags) = (Stream::default(), V::FLAGS.non_blocking);
         // SAFETY: `stream` is writable.
         unsafe { on!(self.tidying, device, create_stream(&mut stream, flags)) }?;
         Ok(StreamHandle(stream.0))
@@ -304,7 +300,7 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
     }
 
     fn create_event(&self, device: &Device) -> Result<EventHandle> {
-        let flags = flags::<V>(V::EVENT_FLAGS);
+        let flags = V::FLAGS.blocking_sync | V::FLAGS.disable_timing;
         let mut event = Event::default();
         // SAFETY: `event` is writable.
         unsafe { on!(self, device, create_event(&mut event, flags)) }?;

@@ -1,4 +1,4 @@
-//! The state that HIP and SUPA keep for each thread, and share with any framework in the process:
+//! The state that a runtime API keeps for each thread, and shares with any framework in the process:
 //! the current device and the last error.
 
 use std::ffi::{c_char, c_int};

@@ -6,7 +6,7 @@ use accelerator_api::{
     Capabilities, CopyOp, DeviceInfo, Direction, Error, ErrorKind, HostRange, RegisterFlags, Result,
 };
 
-use crate::{Event, Search, Status, Stream, Symbols, call, function, numbers};
+use crate::{Event, Flags, Search, Status, Stream, Symbols, call, function, numbers};
 
 /// Every capability up to the last that [`Runtime`](crate::Runtime) has the calls for.
 const IMPLEMENTED: Capabilities =
@@ -100,7 +100,7 @@ pub struct Device {
     /// The vendor's number for it.
     pub id: c_int,
     context: u64,
-    /// The vendor's flag for registering read-only memory, or 0.
+    /// The vendor's flag for registering read-only memory, where only some devices have it.
     pub read_only_flag: u32,
     /// Whether registering leaves pages unlocked, so that the driver has to lock them.
     pub leaves_unlocked: bool,
@@ -118,10 +118,8 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     const PRIORITY: i32;
     /// Where its library may be.
     const SEARCH: Search;
-    /// Whether its flags are known to be those in [`numbers`]. If not, 0 is always passed.
-    const KNOWN_FLAGS: bool = true;
-    /// The flags of every event.
-    const EVENT_FLAGS: u32 = numbers::EVENT_BLOCKING_SYNC | numbers::EVENT_NO_TIMING;
+    /// The values of its flags.
+    const FLAGS: Flags = Flags::USUAL;
 
     /// Looks up its functions, and calls none.
     fn bind(symbols: &mut Symbols<'_>) -> Self;
@@ -329,11 +327,14 @@ impl Device {
     }
 
     /// The vendor's flags for registering or allocating pinned memory on this device.
-    pub(crate) fn flags(&self, flags: RegisterFlags) -> u32 {
+    pub(crate) fn flags(&self, values: Flags, flags: RegisterFlags) -> u32 {
         let known = [
-            (RegisterFlags::PORTABLE, numbers::PORTABLE),
-            (RegisterFlags::MAPPED, numbers::MAPPED),
-            (RegisterFlags::READ_ONLY, self.read_only_flag),
+            (RegisterFlags::PORTABLE, values.portable),
+            (RegisterFlags::MAPPED, values.mapped),
+            (
+                RegisterFlags::READ_ONLY,
+                values.read_only | self.read_only_flag,
+            ),
         ];
         let set = known.into_iter().filter(|(flag, _)| flags.contains(*flag));
         set.fold(0, |all, (_, bit)| all | bit)

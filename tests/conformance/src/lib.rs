@@ -16,6 +16,8 @@ pub fn plugin(vendor: Vendor) -> Plugin {
         Vendor::Supa | Vendor::SupaLegacy => accelerator_supa::entry,
         Vendor::Npu => accelerator_npu::entry,
         Vendor::Xpu => accelerator_xpu::entry,
+        Vendor::Musa => accelerator_musa::entry,
+        Vendor::Maca => accelerator_maca::entry,
     };
     // SAFETY: `export_driver!` made each entry point.
     unsafe { Plugin::from_entry(vendor.driver(), entry) }.expect("a valid table")
@@ -36,6 +38,7 @@ pub fn declarations(vendor: Vendor, library: Option<&Library>) -> Vec<Declaratio
         Vendor::Supa | Vendor::SupaLegacy => _ = accelerator_supa::vendor::Supa::bind(&mut symbols),
         Vendor::Npu => _ = accelerator_npu::api::Acl::bind(&mut symbols),
         Vendor::Xpu => _ = accelerator_xpu::api::LevelZero::bind(&mut symbols),
+        Vendor::Musa | Vendor::Maca => panic!("there is no header to compare {vendor:?} with"),
     }
     symbols.declarations().to_vec()
 }

@@ -179,11 +179,7 @@ impl<V: Vendor> Rig<V> {
 
     pub fn stream(&self) -> Result<Stream> {
         let mut stream = Stream::default();
-        let flags = if V::KNOWN_FLAGS {
-            accelerator_runtime::numbers::STREAM_NON_BLOCKING
-        } else {
-            0
-        };
+        let flags = V::FLAGS.non_blocking;
         // SAFETY: `stream` is writable.
         unsafe {
             call!(

@@ -7,18 +7,24 @@ use crate::profile::{profile, require};
 use crate::{Family, Result, Status, capture, device, faults, lifecycle, state};
 
 /// Exports a vendor's functions. Each line is `operation symbol(parameters) => result;`.
+/// A prefix after the profile goes before every symbol.
 #[macro_export]
 macro_rules! simulator {
-    ($profile:ident; $($operation:ident $name:ident($($arg:ident: $type:ty),*) => $body:expr;)*) => {
+    ($profile:ident; $($lines:tt)*) => {
+        $crate::simulator! { $profile, ""; $($lines)* }
+    };
+    ($profile:ident, $prefix:literal; $($operation:ident $name:ident($($arg:ident: $type:ty),*) => $body:expr;)*) => {
         #[allow(non_upper_case_globals)]
         mod calls {
             use $crate::call::Call;
-            $(pub static $name: Call = Call::new(stringify!($name), stringify!($operation));)*
+            $(pub static $name: Call =
+                Call::new(concat!($prefix, stringify!($name)), stringify!($operation));)*
             pub static ALL: &[&Call] = &[$(&$name),*];
         }
 
         $(
-            #[unsafe(no_mangle)]
+            #[unsafe(export_name = concat!($prefix, stringify!($name)))]
+            #[allow(non_snake_case)]
             unsafe extern "C" fn $name($($arg: $type),*) -> i32 {
                 calls::$name.run(|| $body)
             }
@@ -116,7 +122,7 @@ pub(crate) fn finish(result: Result) -> i32 {
         Family::Ascend => code != 0 && result != Err(Status::InvalidContext),
         Family::Hip if device::version() < 70_000_000 => true,
         Family::Hip => code != 0 && result != Err(Status::NotReady),
-        Family::Supa | Family::SupaLegacy => code != 0,
+        Family::Supa | Family::SupaLegacy | Family::Runtime => code != 0,
     };
     if recorded {
         LAST_ERROR.set(code);

@@ -20,6 +20,7 @@ pub mod managed;
 pub mod memory;
 pub mod pages;
 mod profile;
+pub mod runtime;
 mod settings;
 mod state;
 pub mod stream;

@@ -356,11 +356,16 @@ pub fn lookup(address: usize) -> Option<(Region, usize)> {
     })
 }
 
-/// Stores the current device's free and total bytes.
-pub fn info(free: crate::Out<usize>, total: crate::Out<usize>) -> Result {
+/// The current device's free bytes.
+pub fn free_on_device() -> Result<usize> {
     let mut state = state::lock();
     let device = device::used(&mut state)?;
     let used = state.memory.device_bytes.get(&device).copied().unwrap_or(0);
-    free.set(state.settings.device_memory.saturating_sub(used))?;
-    total.set(state.settings.device_memory)
+    Ok(state.settings.device_memory.saturating_sub(used))
+}
+
+/// Stores the current device's free and total bytes.
+pub fn info(free: crate::Out<usize>, total: crate::Out<usize>) -> Result {
+    free.set(free_on_device()?)?;
+    total.set(state::lock().settings.device_memory)
 }

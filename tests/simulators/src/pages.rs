@@ -68,6 +68,15 @@ pub fn are_anonymous(address: usize, len: usize) -> bool {
     backing(address, len).is_ok_and(|backing| !backing.has_file)
 }
 
+/// The shared mapping that holds `address`. Unlike private ones, two of them never merge.
+pub fn shared_mapping(address: usize) -> Option<Range<usize>> {
+    let maps = std::fs::read("/proc/self/maps").ok()?;
+    let maps = String::from_utf8_lossy(&maps);
+    let mut mappings = maps.lines().filter_map(parse);
+    let (range, permissions, _) = mappings.find(|mapping| mapping.0.contains(&address))?;
+    permissions.contains('s').then_some(range)
+}
+
 pub(crate) fn backing(address: usize, len: usize) -> io::Result<Backing> {
     let mut backing = Backing {
         readable: true,

@@ -47,6 +47,8 @@ pub enum Family {
     SupaLegacy,
     Ascend,
     LevelZero,
+    /// Any other runtime that is shaped like CUDA's.
+    Runtime,
 }
 
 /// One vendor's library.
@@ -84,7 +86,7 @@ pub(crate) fn is(family: Family) -> bool {
 
 /// Whether read-only memory can be registered, with a flag that says so.
 pub(crate) fn has_read_only() -> bool {
-    is(Family::Cuda) || is(Family::LevelZero)
+    is(Family::Cuda) || is(Family::LevelZero) || is(Family::Runtime)
 }
 
 impl Profile {

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
-use crate::profile::{calls, profile};
+use crate::profile::{calls, has_read_only, profile};
 use crate::{Family, Status, engine, faults, lifecycle, state};
 
 /// Apart from the rest, because every call reads it.
@@ -76,7 +76,8 @@ impl Settings {
     pub fn has(&self, attribute: Attribute) -> bool {
         self.attributes[attribute as usize].unwrap_or(match attribute {
             Attribute::HostPageTables => false,
-            Attribute::SameAddress | Attribute::ReadOnlyRegister => {
+            Attribute::ReadOnlyRegister => has_read_only(),
+            Attribute::SameAddress => {
                 matches!(profile().family, Family::Cuda | Family::LevelZero)
             }
             _ => true,
@@ -90,11 +91,10 @@ pub(crate) fn apply(text: &str) -> Result<(), &str> {
     for setting in text.split(',').map(str::trim).filter(|s| !s.is_empty()) {
         let (key, value) = setting.split_once(':').unwrap_or((setting, ""));
         let (vendor, key) = key.split_once('.').unwrap_or((profile().name, key));
-        if !["cuda", "rocm", "supa", "npu", "xpu"].contains(&vendor) {
-            return Err(setting);
-        }
         if vendor == profile().name {
             apply_one(key, value).ok_or(setting)?;
+        } else if !["cuda", "rocm", "supa", "npu", "xpu", "musa", "maca"].contains(&vendor) {
+            return Err(setting);
         }
     }
     engine::wake();

@@ -17,17 +17,23 @@ pub enum Vendor {
     Npu,
     /// Intel's Level Zero loader.
     Xpu,
+    /// Moore Threads' runtime.
+    Musa,
+    /// MetaX's runtime.
+    Maca,
 }
 
 impl Vendor {
     /// Every simulator.
-    pub const EVERY: [Self; 6] = [
+    pub const EVERY: [Self; 8] = [
         Self::Cuda,
         Self::Rocm,
         Self::Supa,
         Self::SupaLegacy,
         Self::Npu,
         Self::Xpu,
+        Self::Musa,
+        Self::Maca,
     ];
 
     /// The simulators of the built-in drivers that copy, and that register any range of bytes.
@@ -41,7 +47,14 @@ impl Vendor {
             Self::Supa | Self::SupaLegacy => "supa",
             Self::Npu => "npu",
             Self::Xpu => "xpu",
+            Self::Musa => "musa",
+            Self::Maca => "maca",
         }
+    }
+
+    /// Whether that driver is a plugin, and not built in.
+    pub fn is_plugin(self) -> bool {
+        matches!(self, Self::Musa | Self::Maca)
     }
 
     /// The environment variable that names the library's file.
@@ -52,6 +65,8 @@ impl Vendor {
             Self::Supa | Self::SupaLegacy => "HOSTPIN_SUPA_LIBRARY",
             Self::Npu => "HOSTPIN_NPU_LIBRARY",
             Self::Xpu => "HOSTPIN_XPU_LIBRARY",
+            Self::Musa => "HOSTPIN_MUSA_LIBRARY",
+            Self::Maca => "HOSTPIN_MACA_LIBRARY",
         }
     }
 
@@ -64,6 +79,8 @@ impl Vendor {
             Self::SupaLegacy => "libsupa-runtime.so.1",
             Self::Npu => "libascendcl.so",
             Self::Xpu => "libze_loader.so.1",
+            Self::Musa => "libmusart.so",
+            Self::Maca => "libmcruntime.so",
         }
     }
 
@@ -80,6 +97,8 @@ impl Vendor {
             Self::SupaLegacy => "simulator-supa-legacy",
             Self::Npu => "simulator-ascend",
             Self::Xpu => "simulator-level-zero",
+            Self::Musa => "simulator-musa",
+            Self::Maca => "simulator-maca",
         }
     }
 }

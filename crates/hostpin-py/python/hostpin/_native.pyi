@@ -74,7 +74,7 @@ class Accelerator:
         """The device that ``HOSTPIN_DRIVER`` names, or device 0 of the best driver that works."""
     @staticmethod
     def open(name: str) -> Accelerator:
-        """The device called ``NAME``, ``NAME:NUMBER`` or ``NAME:PCI_ADDRESS``. It never falls back."""
+        """The device called ``NAME``, ``NAME:NUMBER`` or ``NAME:PCI_ADDRESS``, with no fallback."""
     @property
     def driver(self) -> str: ...
     @property

@@ -25,7 +25,7 @@ pub(super) const ONLY_SUGGESTED: [&str; 2] = ["npu", "xpu"];
 pub(super) fn deepspeed_names(name: &str) -> Vec<&str> {
     match name {
         "cpu" => vec!["host"],
-        "cuda" => vec!["cuda", "rocm"],
+        "cuda" => vec!["cuda", "rocm", "maca"],
         other => vec![other],
     }
 }

@@ -8,7 +8,8 @@ use crate::{Bench, CUDA_AND_ROCM, LEN, on_each, open, pages, register, unregiste
 
 #[test]
 fn each_status_has_its_kind() {
-    on_each(&Vendor::ALL, "", |sim| {
+    let vendors = [&Vendor::ALL[..], &[Vendor::Musa, Vendor::Maca]].concat();
+    on_each(&vendors, "", |sim| {
         let (device, range) = (open(sim, 0), pages());
         let mut cases = vec![
             (Status::InvalidValue, ErrorKind::InvalidValue),

@@ -308,7 +308,7 @@ fn each_driver_states_its_devices_facts() {
                 ),
                 Vendor::Rocm => ("HIP 6.3 (", "Simulated rocm device 1", rocm),
                 Vendor::Supa => ("SUPA, driver version 2000", "SUPA device 1", supa),
-                Vendor::SupaLegacy => ("SUPA SDK 1.x", "SUPA device 1", basic),
+                Vendor::SupaLegacy => ("SUPA SDK 1.x", "SUPA SDK 1.x device 1", basic),
                 other => unreachable!("{other:?} has tests of its own"),
             };
             let is_supa = sim.vendor().driver() == "supa";

@@ -12,6 +12,7 @@ mod manners;
 mod memory;
 mod simulators;
 mod streams;
+mod tables;
 
 use std::ptr;
 

@@ -1,7 +1,7 @@
 //! Cases about what can be registered.
 
 use accelerator_api::Result;
-use accelerator_runtime::{Vendor, call, numbers};
+use accelerator_runtime::{Vendor, call};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::ProtFlags;
 use rustix::param::page_size;
@@ -51,7 +51,7 @@ pub fn beyond_memlock() -> Result<Span> {
 }
 
 pub fn device_pointer<V: Vendor>(rig: &Rig<V>, memory: Span) -> Result<Answer> {
-    rig.register_with(memory, if V::KNOWN_FLAGS { numbers::MAPPED } else { 0 })?;
+    rig.register_with(memory, V::FLAGS.mapped)?;
     let (vendor, mut address) = (&rig.vendor, 0);
     // SAFETY: `address` is writable, and the memory is only looked up.
     let asked = unsafe {

@@ -3,11 +3,7 @@
 //! Biren's status numbers are not public. These are made up, and unlike CUDA's, so that a driver
 //! which leans on a number fails. Names that no source gives follow CUDA's runtime.
 
-use std::ffi::c_char;
-
-use simulator_core::memory::{self, Kind};
-use simulator_core::{Family, Out, Profile, Status};
-use simulator_core::{call, capture, copy, device, simulator, stream};
+use simulator_core::{Family, Profile, Status, runtime};
 
 static SUPA: Profile = Profile {
     family: Family::Supa,
@@ -76,65 +72,9 @@ static SUPA: Profile = Profile {
     ],
 };
 
-simulator! { SUPA;
-    init supaDriverGetVersion(out: Out<i32>) => out.set(device::version());
-    info supaGetDeviceCount(out: Out<i32>) => out.set(device::count());
-    info supaDeviceGetPCIBusId(out: Out<u8>, room: i32, dev: i32) =>
-        out.set_text(room.max(0) as usize, &device::pci_id(dev)?);
-    info supaMemGetInfo(free: Out<usize>, total: Out<usize>) => memory::info(free, total);
-    context supaGetDevice(out: Out<i32>) => out.set(device::get());
-    context supaSetDevice(dev: i32) => device::set(dev);
-
-    register supaHostRegister(address: usize, len: usize, flags: u32) =>
+runtime! { SUPA, "supa";
+    register HostRegister(address: usize, len: usize, flags: u32) =>
         memory::register(address, len, flags);
-    unregister supaHostUnregister(address: usize) => memory::unregister(address);
-    device_pointer supaHostGetDevicePointer(out: Out<usize>, address: usize, flags: u32) =>
-        out.set(memory::device_pointer(address, flags)?);
-    host_alloc supaHostAlloc(out: Out<usize>, len: usize, flags: u32) =>
+    host_alloc HostAlloc(out: Out<usize>, len: usize, flags: u32) =>
         out.set(memory::allocate(Kind::Host, len, flags)?);
-    host_free supaFreeHost(address: usize) => memory::free(address, &[Kind::Host]);
-    device_alloc supaMalloc(out: Out<usize>, len: usize) =>
-        out.set(memory::allocate(Kind::Device, len, 0)?);
-    device_free supaFree(address: usize) => memory::free(address, &[Kind::Device]);
-    copy supaMemcpyAsync(to: usize, from: usize, len: usize, kind: u32, on: usize) =>
-        copy::of_kind(to, from, len, kind, on);
-
-    stream_create supaStreamCreateWithFlags(out: Out<usize>, flags: u32) =>
-        out.set(stream::create(flags)?);
-    stream_destroy supaStreamDestroy(handle: usize) => stream::destroy(handle);
-    stream_query supaStreamQuery(handle: usize) => stream::query(handle);
-    stream_sync supaStreamSynchronize(handle: usize) => stream::synchronize(handle);
-    stream_wait supaStreamWaitEvent(handle: usize, event: usize, flags: u32) =>
-        stream::wait_event(handle, event, flags);
-    event_create supaEventCreateWithFlags(out: Out<usize>, flags: u32) =>
-        out.set(stream::create_event(flags)?);
-    event_destroy supaEventDestroy(event: usize) => stream::destroy_event(event);
-    event_record supaEventRecord(event: usize, on: usize) => stream::record_event(event, on);
-    event_query supaEventQuery(event: usize) => stream::query_event(event);
-    event_sync supaEventSynchronize(event: usize) => stream::synchronize_event(event);
-    event_elapsed supaEventElapsedTime(out: Out<f32>, start: usize, end: usize) =>
-        out.set(stream::elapsed(start, end)?);
-    capture supaStreamIsCapturing(handle: usize, out: Out<u32>) =>
-        out.set(capture::status(handle)?);
-    capture supaThreadExchangeStreamCaptureMode(mode: Out<u32>) => capture::exchange_mode(mode);
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn supaGetErrorName(code: i32) -> *const c_char {
-    SUPA.name_or(code, c"unrecognized error code")
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn supaGetErrorString(code: i32) -> *const c_char {
-    supaGetErrorName(code)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn supaGetLastError() -> i32 {
-    call::take_last_error()
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn supaPeekAtLastError() -> i32 {
-    call::peek_last_error()
 }
