@@ -21,6 +21,9 @@ pub fn suite(sh: &Shell) -> Result<()> {
     let cuda = tools::conda(sh, "cuda", &CUDA)?;
     let rocm_6 = tools::conda(sh, "rocm-6", &["hip-runtime-amd=6.3.3"])?;
     let rocm_5 = debian(sh, "rocm-5", "libamdhip64-5", "libamdhip64-dev")?;
+    let level_zero = tools::conda(sh, "level-zero", &["level-zero=1.33.1"])?;
+    let level_zero_1_8 = debian(sh, "level-zero-1.8", "libze1", "libze-dev")?;
+    let ascend = ascend_headers(sh)?;
     let test = cmd!(
         sh,
         "cargo test -p hostpin-conformance --features current-hip --test vendors"
@@ -29,8 +32,29 @@ pub fn suite(sh: &Shell) -> Result<()> {
         .env("CONFORMANCE_CUDA", cuda)
         .env("CONFORMANCE_ROCM_5", rocm_5)
         .env("CONFORMANCE_ROCM_6", rocm_6)
+        .env("CONFORMANCE_LEVEL_ZERO", level_zero)
+        .env("CONFORMANCE_LEVEL_ZERO_1_8", level_zero_1_8)
+        .env("CONFORMANCE_ASCEND", ascend)
         .run()?;
     Ok(())
+}
+
+/// Unpacks CANN's headers from the wheel of Huawei's PyTorch plugin, and keeps nothing else of it.
+fn ascend_headers(sh: &Shell) -> Result<PathBuf> {
+    const WHEEL: &str = "torch-npu==2.14.0";
+    tools::install("ascend", &[WHEEL], |prefix| {
+        let work = prefix.join("work");
+        cmd!(sh, "python3 -m venv {work}").run()?;
+        // The headers are the same in every wheel, so this one serves any machine.
+        let platform = ["--platform=manylinux_2_28_x86_64", "--python-version=3.11"];
+        cmd!(
+            sh,
+            "{work}/bin/pip install -q --no-deps --no-compile {platform...} -t {work}/wheel {WHEEL}"
+        )
+        .run()?;
+        std::fs::rename(work.join("wheel/torch_npu/include/acl"), prefix.join("acl"))?;
+        Ok(sh.remove_path(&work)?)
+    })
 }
 
 /// Unpacks `library` with what it needs and the machine lacks, and `headers` alone.

@@ -33,7 +33,7 @@ pub fn use_library_without(vendor: Vendor, symbols: &[&str]) {
 }
 
 #[track_caller]
-fn refusal(vendor: Vendor, kind: ErrorKind, text: &str) -> Error {
+pub fn refusal(vendor: Vendor, kind: ErrorKind, text: &str) -> Error {
     let why = load(vendor).unwrap_err();
     assert_eq!(why.kind(), kind, "{why}");
     assert!(why.to_string().contains(text), "{why}");
@@ -48,12 +48,16 @@ fn supa_is_preferred_to_cuda_and_cuda_to_rocm() {
 
 #[test]
 fn every_symbol_is_in_the_simulator() {
-    on_each(&Vendor::ALL, "", |sim| {
-        let library = Library::already_loaded(sim.vendor().soname()).unwrap();
-        let mut missing = declarations(sim.vendor(), Some(&library));
-        missing.retain(|symbol| !symbol.found);
-        assert!(missing.is_empty(), "{missing:#?}");
-    });
+    on_each(
+        &[&Vendor::ALL[..], &[Vendor::Npu, Vendor::Xpu]].concat(),
+        "",
+        |sim| {
+            let library = Library::already_loaded(sim.vendor().soname()).unwrap();
+            let mut missing = declarations(sim.vendor(), Some(&library));
+            missing.retain(|symbol| !symbol.found);
+            assert!(missing.is_empty(), "{missing:#?}");
+        },
+    );
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The CUDA, ROCm and SUPA drivers on the simulators, through the plugin ABI; and the simulators'
+//! The vendors' drivers on the simulators, through the plugin ABI; and the simulators'
 //! own rules, which every other test leans on.
 
 #![allow(
@@ -6,7 +6,9 @@
     reason = "each call is on a buffer or handle that the test has just made"
 )]
 
+mod ascend;
 mod errors;
+mod level_zero;
 mod loading;
 mod manners;
 mod memory;

@@ -208,13 +208,12 @@ pub fn constants(vendor: Vendor) -> Vec<(&'static str, i64)> {
 }
 
 /// How a header spells the types that differ between vendors.
-struct Dialect {
-    vendor: Vendor,
-    prelude: &'static str,
-    status: &'static str,
-    stream: &'static str,
-    event: &'static str,
-    structure: &'static str,
+pub struct Dialect {
+    pub vendor: Vendor,
+    pub prelude: &'static str,
+    pub status: &'static str,
+    /// The C types that may stand for each reduced type of the vendor's own.
+    pub types: &'static [(&'static str, &'static [&'static str])],
 }
 
 const CUDA: Dialect = Dialect {
@@ -222,9 +221,12 @@ const CUDA: Dialect = Dialect {
     // This stops the header from renaming functions, so each name is the exported symbol's.
     prelude: "#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>\n",
     status: "CUresult",
-    stream: "CUstream",
-    event: "CUevent",
-    structure: "CUmemcpyAttributes",
+    types: &[
+        ("stream", &["CUstream"]),
+        ("event", &["CUevent"]),
+        ("context", &["CUcontext"]),
+        ("struct", &["CUmemcpyAttributes"]),
+    ],
 };
 
 const HIP: Dialect = Dialect {
@@ -232,9 +234,11 @@ const HIP: Dialect = Dialect {
     prelude: "#define __HIP_PLATFORM_AMD__\n#include <hip/hip_runtime_api.h>\n\
               #define MEMORY_TYPE_HOST_IN_5 hipMemoryTypeHost\n",
     status: "hipError_t",
-    stream: "hipStream_t",
-    event: "hipEvent_t",
-    structure: "hipPointerAttribute_t",
+    types: &[
+        ("stream", &["hipStream_t"]),
+        ("event", &["hipEvent_t"]),
+        ("struct", &["hipPointerAttribute_t"]),
+    ],
 };
 
 impl Dialect {
@@ -246,19 +250,17 @@ impl Dialect {
             "char" => &["char", "const char"],
             "int" => &["int", self.status],
             "size" => &["size_t"],
-            "stream" => &[self.stream],
-            "event" => &[self.event],
-            "context" => &["CUcontext"],
-            "struct" => &[self.structure],
             _ => &[base],
         };
+        let own = self.types.iter().find(|entry| entry.0 == base);
+        let spellings = own.map_or(spellings, |entry| entry.1);
         spellings
             .iter()
             .map(|c| format!("{c}{}", &reduced[base.len()..]))
             .collect()
     }
 
-    fn has_signature(&self, name: &str, signature: &str) -> String {
+    pub fn has_signature(&self, name: &str, signature: &str) -> String {
         let mut types = shape(signature);
         let results = self.spellings(&types.pop().unwrap());
         let mut lists = vec![Vec::new()];
@@ -298,7 +300,7 @@ impl Dialect {
         size: usize,
         fields: &[(&str, usize)],
     ) -> Vec<(String, String)> {
-        let structure = self.structure;
+        let structure = &*self.spellings("struct").remove(0);
         let functions = declarations(self.vendor, None).into_iter();
         let functions = functions.map(|f| (f.name, self.has_signature(f.name, f.signature)));
         let values = constants(self.vendor)
@@ -322,8 +324,9 @@ impl Dialect {
         let file = folder.path().join("claims.c");
         std::fs::write(&file, source).unwrap();
         let mut compiler = Command::new("cc");
+        // Optimising lets an assertion read a `static const`, as some of CANN's statuses are.
         compiler
-            .args(["-fsyntax-only", "-w", "-isystem"])
+            .args(["-fsyntax-only", "-O", "-w", "-isystem"])
             .args([include, &file]);
         let output = compiler.output().unwrap();
         if output.status.success() {
@@ -333,7 +336,7 @@ impl Dialect {
         }
     }
 
-    fn check(&self, include: &Path, claims: &[(String, String)], register: &str) {
+    pub fn check(&self, include: &Path, claims: &[(String, String)], register: &str) {
         self.compile(include, claims)
             .unwrap_or_else(|errors| panic!("{errors}"));
         println!("{} claims hold", claims.len());

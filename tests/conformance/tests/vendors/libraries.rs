@@ -21,10 +21,12 @@ fn refusal(vendor: Vendor, file: PathBuf, check: impl FnOnce(Error)) {
             missing.retain(|symbol| !symbol.found);
             assert!(missing.is_empty(), "{missing:#?}");
 
-            let has_gpu = ["/dev/nvidiactl", "/dev/kfd"]
-                .iter()
-                .any(|node| Path::new(node).exists());
-            if !has_gpu {
+            let node = match vendor {
+                Vendor::Cuda => "/dev/nvidiactl",
+                Vendor::Rocm => "/dev/kfd",
+                _ => "/sys/class/drm/renderD128",
+            };
+            if !Path::new(node).exists() {
                 let why = load(vendor).unwrap_err();
                 assert!(why.message().contains(file.to_str().unwrap()), "{why}");
                 check(why);
@@ -103,4 +105,30 @@ fn the_real_hip_6_finds_no_device() {
         file,
         no_device("hipGetDeviceCount", "hipErrorNoDevice"),
     );
+}
+
+#[test]
+#[ignore = "needs the real libraries"]
+fn the_real_level_zero_loaders_find_no_device() {
+    let old = installed(
+        "CONFORMANCE_LEVEL_ZERO_1_8",
+        "usr/lib/x86_64-linux-gnu/libze_loader.so.1",
+    );
+    for file in [
+        old,
+        installed("CONFORMANCE_LEVEL_ZERO", "lib/libze_loader.so.1"),
+    ] {
+        refusal(Vendor::Xpu, file, |why| {
+            let said = (why.kind(), why.call(), why.code_name());
+            assert_eq!(
+                said,
+                (
+                    ErrorKind::NoDevice,
+                    "zeInit",
+                    "ZE_RESULT_ERROR_UNINITIALIZED"
+                ),
+                "{why}"
+            );
+        });
+    }
 }

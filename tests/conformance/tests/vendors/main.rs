@@ -1,7 +1,9 @@
-//! What the CUDA and ROCm drivers declare, against what the vendors and others publish.
+//! What the built-in drivers declare, against what the vendors and others publish.
 //!
 //! The ignored tests need real headers and libraries: `cargo xtask test conformance` installs them.
 
+mod ascend_and_level_zero;
+mod behind_the_loader;
 mod bindings;
 mod cudarc_client;
 mod headers;

@@ -40,6 +40,14 @@ fn reduce(name: &str) -> String {
             "Event" => "event",
             "Context" => "context",
             "CopyAttributes" | "PointerAttributes" | "hipPointerAttribute_t" => "struct",
+            "i64" => "long",
+            own @ ("PackageVersion"
+            | "Handle"
+            | "Extension"
+            | "FlagsDesc"
+            | "DeviceProperties"
+            | "PciProperties"
+            | "AllocationProperties") => return own.to_owned(),
             unknown => panic!("no rule for the type {unknown}"),
         },
     };
