@@ -306,6 +306,7 @@ def test_freed_tensors_share_a_wait_which_never_falls_in_a_capture(sim, monkeypa
         ("cuda", False, "6.4", "rocm"),
         ("cuda", True, None, "supa"),
         ("supa", True, None, "supa"),
+        ("npu", None, None, "npu"),
     ],
 )
 def test_the_device_is_deepspeeds_at_the_time_of_the_pin(monkeypatch, name, supa, hip, driver):
@@ -324,6 +325,31 @@ def test_the_device_is_deepspeeds_at_the_time_of_the_pin(monkeypatch, name, supa
     get_accelerator().unpin_memory(pinned)
 
 
+@BOTH_MODES
+def test_an_xpu_is_found_by_its_uuid_and_only_registers(monkeypatch, request, mode):
+    # PyTorch's device 0 is the simulator's device 1, and the simulator lacks its device 1.
+    uuids = ["01020304-0506-0708-090a-0b0c0d0e0f10", "ffffffff-0506-0708-090a-0b0c0d0e0f10"]
+    facts = [types.SimpleNamespace(uuid=uuid) for uuid in uuids]
+    monkeypatch.setattr(torch.xpu, "get_device_properties", facts.__getitem__)
+    monkeypatch.setattr(torch.xpu, "is_current_stream_capturing", lambda: False, raising=False)
+    if mode == "registration":
+        request.getfixturevalue("native_op")
+    device = SimulatedDevice("xpu")
+    set_accelerator(device)
+    install(mode)
+    # This ends within a page, and Level Zero takes only whole pages.
+    pinned = get_accelerator().pin_memory(torch.ones(1500))
+    sim = Sim("xpu")
+    assert get_accelerator().is_pinned(pinned)
+    assert sim[f"pinned:{pinned.data_ptr()}"] == sim[f"pinned:{pinned[-1:].data_ptr()}"] == 1
+    assert {line.split()[-1] for line in sim.list("registrations")} == {"1"}
+    get_accelerator().unpin_memory(pinned)
+    device.index = 1
+    with pytest.raises(hostpin.UnavailableError, match=uuids[1]):
+        get_accelerator()._hostpin_devices.current()
+    assert sim["violations"] == 0
+
+
 def test_install_refuses_with_the_reason_and_changes_nothing(stock, monkeypatch):
     with pytest.raises(hostpin.InvalidInputError, match="allocator or registration"):
         install("fast")
@@ -331,8 +357,8 @@ def test_install_refuses_with_the_reason_and_changes_nothing(stock, monkeypatch)
     with pytest.raises(hostpin.InvalidSettingError, match="native"):
         install("registration")
     assert get_accelerator() is stock
-    set_accelerator(SimulatedDevice("xpu"))
-    with pytest.raises(hostpin.UnknownDriverError, match="xpu"):
+    set_accelerator(SimulatedDevice("hpu"))
+    with pytest.raises(hostpin.UnknownDriverError, match="hpu"):
         install()
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._errors import UnknownDriverError
+from .._errors import UnavailableError, UnknownDriverError
 from .._native import Accelerator, drivers
 
 
@@ -30,9 +30,24 @@ class Devices:
         # DeepSpeed's CPU accelerator calls the rank its device.
         index = 0 if self.stock.device_name() == "cpu" else int(self.stock.current_device())
         if index not in self.opened:
-            name = f"{self._choice}:{index}" if self._follows else self._choice
+            name = f"{self._choice}:{self._ordinal(index)}" if self._follows else self._choice
             self.opened[index] = Accelerator.open(name)
         return index, self.opened[index]
+
+    def _ordinal(self, index: int) -> int:
+        """The driver's number for DeepSpeed's device."""
+        driver = next(it for it in drivers() if it.name == self._choice.lower())
+        if (self.stock.device_name(), driver.name, driver.source) != ("xpu", "xpu", "built-in"):
+            return index
+        # PyTorch leaves some of Level Zero's devices out, and may list the rest in another order.
+        uuid = str(torch.xpu.get_device_properties(index).uuid)
+        for ordinal, device in enumerate(driver.devices()):
+            if uuid in device.name:
+                return ordinal
+        raise UnavailableError(
+            f"cannot pin for xpu:{index}: Level Zero lists no device with its UUID, {uuid}; "
+            "HOSTPIN_DRIVER=xpu:NUMBER chooses one"
+        )
 
     def copies_can_be_running(self) -> bool:
         return not self.stock.is_synchronized_device()
