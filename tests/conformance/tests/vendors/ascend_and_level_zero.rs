@@ -82,6 +82,14 @@ fn canns_headers_agree() {
     let mut claims = functions_and_constants(&ASCEND, acl::CONSTANTS);
     // This one is in the runtime's published source, and not yet in a header that installs.
     claims.retain(|claim| claim.0 != "aclrtDeviceGetPCIBusId");
+    // Some statuses are variables, which C cannot read in an assertion, so their text is compared.
+    let include = installed("CONFORMANCE_ASCEND", "");
+    let base = std::fs::read_to_string(include.join("acl/acl_base_rt.h")).unwrap();
+    for (name, value) in acl::CONSTANTS {
+        if base.contains(&format!("static const int {name} = {value};")) {
+            claims.retain(|claim| claim.0 != *name);
+        }
+    }
     let place = offset_of!(acl::PointerAttributes, location);
     claims.extend([
         layout!(
@@ -98,11 +106,7 @@ fn canns_headers_agree() {
             "offsetof(aclCANNPackageVersion, version) == 0".into(),
         ),
     ]);
-    ASCEND.check(
-        &installed("CONFORMANCE_ASCEND", ""),
-        &claims,
-        "aclrtHostRegisterV2",
-    );
+    ASCEND.check(&include, &claims, "aclrtHostRegisterV2");
 }
 
 #[test]

@@ -324,9 +324,8 @@ impl Dialect {
         let file = folder.path().join("claims.c");
         std::fs::write(&file, source).unwrap();
         let mut compiler = Command::new("cc");
-        // Optimising lets an assertion read a `static const`, as some of CANN's statuses are.
         compiler
-            .args(["-fsyntax-only", "-O", "-w", "-isystem"])
+            .args(["-fsyntax-only", "-w", "-isystem"])
             .args([include, &file]);
         let output = compiler.output().unwrap();
         if output.status.success() {
