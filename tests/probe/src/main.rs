@@ -100,7 +100,7 @@ fn choose(args: &Args) -> Result<(Runner, Subject), String> {
     Err(format!("no vendor library can be observed:{reasons}"))
 }
 
-fn compare(args: &Args) -> Result<Report, String> {
+fn compare(args: &Args) -> Result<(), String> {
     let (device, subject) = choose(args)?;
     let folder = args.simulators.clone().unwrap_or_default();
     // A bare file name would find the vendor's own library on the library path.
@@ -111,14 +111,20 @@ fn compare(args: &Args) -> Result<Report, String> {
         return Err(format!("{} is not a hostpin simulator", file.display()));
     }
     let wanted = |case: &&Case| args.only.is_empty() || args.only.contains(case);
-    let row = |&case: &Case| Row::new(case, device.observe(case), simulator.observe(case));
-    let rows = Case::value_variants().iter().filter(wanted).map(row);
-    Ok(Report::new(
-        name(&device.driver),
-        args.device,
-        subject,
-        rows.collect(),
-    ))
+    let print = |text: String| writeln!(std::io::stdout(), "{text}").map_err(|it| it.to_string());
+    // Each row is printed as soon as it is known, so that a run which is killed keeps them.
+    let markdown = |text| if args.json { Ok(()) } else { print(text) };
+    let mut report = Report::new(name(&device.driver), args.device, subject);
+    markdown(report.heading())?;
+    for &case in Case::value_variants().iter().filter(wanted) {
+        let row = Row::new(case, device.observe(case), simulator.observe(case));
+        markdown(row.to_string())?;
+        report.add(row);
+    }
+    print(match args.json {
+        true => report.to_json(),
+        false => report.totals(),
+    })
 }
 
 fn main() -> ExitCode {
@@ -132,15 +138,7 @@ fn main() -> ExitCode {
         run(driver, args.device, args.only.first().copied());
         return ExitCode::SUCCESS;
     }
-    let printed = compare(&args).and_then(|report| {
-        let text = if args.json {
-            report.to_json()
-        } else {
-            report.to_string()
-        };
-        writeln!(std::io::stdout(), "{text}").map_err(|why| why.to_string())
-    });
-    match printed {
+    match compare(&args) {
         Ok(()) => ExitCode::SUCCESS,
         Err(why) => {
             eprintln!("hostpin-probe: {why}");

@@ -46,22 +46,48 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(driver: String, device: u16, subject: Subject, cases: Vec<Row>) -> Self {
-        let differences = cases.iter().filter(|row| row.differs).count();
-        let observed = cases
-            .iter()
-            .filter(|row| row.observed.is_observed())
-            .count();
-        let (same, not_observed) = (observed - differences, cases.len() - observed);
+    pub fn new(driver: String, device: u16, subject: Subject) -> Self {
         Self {
             driver,
             device,
             subject,
-            same,
-            differences,
-            not_observed,
-            cases,
+            same: 0,
+            differences: 0,
+            not_observed: 0,
+            cases: Vec::new(),
         }
+    }
+
+    pub fn add(&mut self, row: Row) {
+        match (row.differs, row.observed.is_observed()) {
+            (true, _) => self.differences += 1,
+            (false, true) => self.same += 1,
+            (false, false) => self.not_observed += 1,
+        }
+        self.cases.push(row);
+    }
+
+    /// The Markdown above the rows.
+    pub fn heading(&self) -> String {
+        let (library, name) = (text(&self.subject.library), text(&self.subject.device_name));
+        let notice = match self.subject.is_simulator {
+            true => "**That library is itself a simulator. No hardware was observed.**\n\n",
+            false => "",
+        };
+        format!(
+            "Observed: `{}:{}`, {name}, through {library}.\n\n{notice}\
+             | Name | Case | Observed | Simulator | Verdict |\n|---|---|---|---|---|",
+            self.driver, self.device
+        )
+    }
+
+    /// The Markdown below the rows.
+    pub fn totals(&self) -> String {
+        format!(
+            "\nDifferent: {}. Same: {}. Not observed: {}. \
+             Never tried: exhausting memory, and faults on the device.",
+            self.differences, self.same, self.not_observed
+        )
     }
 
     pub fn to_json(&self) -> String {
@@ -86,41 +112,18 @@ fn cell(answer: &Answer) -> String {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (library, device) = (text(&self.subject.library), text(&self.subject.device_name));
-        writeln!(
-            f,
-            "Observed: `{}:{}`, {device}, through {library}.\n",
-            self.driver, self.device
-        )?;
-        if self.subject.is_simulator {
-            writeln!(
-                f,
-                "**That library is itself a simulator. No hardware was observed.**\n"
-            )?;
-        }
-        writeln!(
-            f,
-            "| Name | Case | Observed | Simulator | Verdict |\n|---|---|---|---|---|"
-        )?;
-        for row in &self.cases {
-            let verdict = match (row.differs, row.observed.is_observed()) {
-                (true, _) => "**differs**",
-                (false, true) => "same",
-                (false, false) => "–",
-            };
-            let (observed, simulated) = (cell(&row.observed), cell(&row.simulated));
-            writeln!(
-                f,
-                "| `{}` | {} | {observed} | {simulated} | {verdict} |",
-                row.name, row.case
-            )?;
-        }
+        let verdict = match (self.differs, self.observed.is_observed()) {
+            (true, _) => "**differs**",
+            (false, true) => "same",
+            (false, false) => "–",
+        };
+        let (observed, simulated) = (cell(&self.observed), cell(&self.simulated));
+        let Self { name, case, .. } = self;
         write!(
             f,
-            "\nDifferent: {}. Same: {}. Not observed: {}. Never tried: exhausting memory, and faults on the device.",
-            self.differences, self.same, self.not_observed
+            "| `{name}` | {case} | {observed} | {simulated} | {verdict} |"
         )
     }
 }

@@ -16,7 +16,7 @@ use crate::Driver;
 
 pub const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-/// Bytes of a mapping that lasts as long as the process, and that no Rust code reads or writes.
+/// Bytes of a mapping that lasts as long as the process. Rust holds no reference to them.
 #[derive(Debug, Clone, Copy)]
 pub struct Span {
     address: usize,
@@ -31,11 +31,11 @@ impl Span {
         Ok(Self::at(start.map_err(failed("mmap"))?, len))
     }
 
-    /// A writable shared mapping of `file`, which is made `len` bytes long.
-    pub fn shared(file: &File, len: usize) -> Result<Self> {
+    /// A writable mapping of `file`, which is made `len` bytes long.
+    pub fn of_file(file: &File, len: usize, flags: MapFlags) -> Result<Self> {
         file.set_len(len as u64).map_err(failed("ftruncate"))?;
         // SAFETY: the kernel picks an unused address.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, WRITABLE, MapFlags::SHARED, file, 0) };
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, WRITABLE, flags, file, 0) };
         Ok(Self::at(start.map_err(failed("mmap"))?, len))
     }
 
@@ -52,6 +52,23 @@ impl Span {
             address: self.address + offset,
             len,
         }
+    }
+
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// The span must be writable, or the process crashes, which is an answer like any other.
+    pub fn fill(self, byte: u8) {
+        // SAFETY: the bytes stay mapped, and the cases wait for their copies first.
+        unsafe { self.start().cast::<u8>().write_bytes(byte, self.len) };
+    }
+
+    /// How many of its bytes are `byte`.
+    pub fn count(self, byte: u8) -> usize {
+        // SAFETY: as in `fill`.
+        let bytes = unsafe { std::slice::from_raw_parts(self.start().cast::<u8>(), self.len) };
+        bytes.iter().filter(|&&it| it == byte).count()
     }
 
     pub fn start(self) -> *mut c_void {
@@ -178,8 +195,11 @@ impl<V: Vendor> Rig<V> {
     }
 
     pub fn stream(&self) -> Result<Stream> {
+        self.stream_with(V::FLAGS.non_blocking)
+    }
+
+    pub fn stream_with(&self, flags: u32) -> Result<Stream> {
         let mut stream = Stream::default();
-        let flags = V::FLAGS.non_blocking;
         // SAFETY: `stream` is writable.
         unsafe {
             call!(
@@ -192,19 +212,17 @@ impl<V: Vendor> Rig<V> {
         Ok(stream)
     }
 
+    pub fn event(&self, flags: u32) -> Result<Event> {
+        let (vendor, mut event) = (&self.vendor, Event::default());
+        // SAFETY: `event` is writable.
+        unsafe { call!(vendor, vendor.calls().create_event, &mut event, flags) }?;
+        Ok(event)
+    }
+
     /// A new stream, with room on the device for uploads of `source`.
     pub fn uploader(&self, source: Span) -> Result<Uploader<'_, V>> {
         let (stream, target) = (self.stream()?, self.alloc_device(source.len)?);
-        let mut event = Event::default();
-        // SAFETY: `event` is writable.
-        unsafe {
-            call!(
-                &self.vendor,
-                self.vendor.calls().create_event,
-                &mut event,
-                0
-            )
-        }?;
+        let event = self.event(0)?;
         Ok(Uploader {
             vendor: &self.vendor,
             source,
@@ -215,14 +233,14 @@ impl<V: Vendor> Rig<V> {
     }
 }
 
-/// Copies one span to the device. Its stream, event and device memory are never released.
+/// Copies one span to the device. It never releases its stream, event or device memory.
 #[derive(Debug)]
 pub struct Uploader<'a, V> {
     vendor: &'a V,
     source: Span,
-    target: u64,
-    stream: Stream,
-    event: Event,
+    pub target: u64,
+    pub stream: Stream,
+    pub event: Event,
 }
 
 impl<V: Vendor> Uploader<'_, V> {
@@ -242,6 +260,15 @@ impl<V: Vendor> Uploader<'_, V> {
                 self.stream
             )
         }
+    }
+
+    /// What the device holds once the queued copies have ended, in new pageable memory.
+    pub fn fetch(&self) -> Result<Span> {
+        let back = Span::anonymous(self.source.len, WRITABLE)?;
+        let to = back.address as u64;
+        // SAFETY: both ends hold that many bytes, and they and the stream last for ever.
+        unsafe { (self.vendor).copy(Direction::Download, to, self.target, back.len, self.stream) }?;
+        self.wait().map(|()| back)
     }
 
     pub fn is_busy(&self) -> Result<bool> {

@@ -43,7 +43,8 @@ fn with_outcome<'a>(report: &'a Value, outcome: &str) -> Vec<&'a str> {
 
 /// Also checks that the cases tell vendors apart, or agreeing would prove nothing.
 fn agrees_with_itself(vendor: Vendor, expected: &[(&str, &[&str])]) {
-    let report = json(vendor, "", &[]);
+    // Managed memory can hang a GPU, so a case that asked for any would hang here, and differ.
+    let report = json(vendor, "block:managed_alloc", &[]);
     assert_eq!(report["differences"], 0, "{report:#}");
     assert_eq!(report["driver"], vendor.driver());
     assert_eq!(report["simulator"], vendor.soname());
@@ -62,11 +63,29 @@ fn the_cuda_simulator_does_not_differ_from_itself() {
     agrees_with_itself(
         Vendor::Cuda,
         &[
-            ("not observed", &["last-error"]),
+            ("not observed", &["select-device", "last-error"]),
             ("waits", &[]),
+            ("every byte arrives", &["batch"]),
+            ("the child reads the parent's bytes", &["fork-read"]),
+            ("accepted; the pages are copied", &["private-file"]),
+            ("not counted", &["accounting"]),
+            ("sleeps", &["event-wait"]),
+            ("spins", &["stream-wait"]),
+            ("answers", &["query-while-waiting"]),
+            (
+                "refused: forbidden during graph capture; the capture survives",
+                &["capture-default-stream"],
+            ),
             ("refused: already registered", &["overlap"]),
             ("the host's address", &["device-pointer"]),
-            ("accepted; the capture survives", &["capture-relaxed"]),
+            (
+                "accepted; the capture survives",
+                &[
+                    "capture-relaxed",
+                    "capture-earlier-event",
+                    "capture-driver-query",
+                ],
+            ),
             ("refused: unavailable", &["fork"]),
             ("refused: shutting down", &["exit"]),
         ],
@@ -79,14 +98,35 @@ fn the_hip_simulator_does_not_differ_from_itself() {
     agrees_with_itself(
         Vendor::Rocm,
         &[
-            ("not observed", &["read-only-flag"]),
+            (
+                "not observed",
+                &["batch", "read-only-flag", "select-device"],
+            ),
             ("aborts", &["unregister-interior"]),
             (
                 "waits",
-                &["unregister-waits", "free-host-waits", "free-device-waits"],
+                &[
+                    "unregister-waits",
+                    "free-host-waits",
+                    "free-device-waits",
+                    "destroy-stream-waits",
+                ],
+            ),
+            ("spins", &["event-wait", "stream-wait"]),
+            ("blocks", &["query-while-waiting"]),
+            (
+                "accepted; the capture survives",
+                &["capture-relaxed", "capture-driver-query"],
             ),
             ("accepted; one unregistering removes it", &["repeat"]),
-            (spoiled, &["capture-register", "capture-unregister"]),
+            (
+                spoiled,
+                &[
+                    "capture-register",
+                    "capture-unregister",
+                    "capture-earlier-event",
+                ],
+            ),
             ("the success replaces it", &["last-error"]),
         ],
     );
@@ -95,7 +135,14 @@ fn the_hip_simulator_does_not_differ_from_itself() {
 #[test]
 fn neither_supa_simulator_differs_from_itself() {
     let stays: (&str, &[&str]) = ("the failure stays", &["last-error"]);
-    agrees_with_itself(Vendor::Supa, &[stays, ("waits", &[])]);
+    agrees_with_itself(
+        Vendor::Supa,
+        &[
+            stays,
+            ("waits", &[]),
+            ("makes a context", &["select-device"]),
+        ],
+    );
     agrees_with_itself(Vendor::SupaLegacy, &[stays, ("does not wait", &[])]);
 }
 
@@ -115,6 +162,15 @@ fn exactly_the_cases_in_which_a_library_behaves_differently_are_flagged() {
     );
     assert_eq!(table.matches("**differs**").count(), 3, "{table}");
     assert!(table.contains("No hardware was observed"), "{table}");
+}
+
+#[test]
+fn a_device_that_is_left_on_the_old_pages_by_a_fork_is_caught() {
+    let only = ["--only", "fork-rewrite,fork-rewrite-shared"];
+    let report = json(Vendor::Cuda, "stale_after_fork", &only);
+    let stale = with_outcome(&report, "the device gets stale bytes");
+    assert_eq!(stale, ["fork-rewrite"]);
+    assert_eq!([&report["differences"], &report["same"]], [1, 1]);
 }
 
 #[test]

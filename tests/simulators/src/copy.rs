@@ -1,7 +1,7 @@
 //! Checks a copy against the vendor's rules and queues it.
 
 use crate::engine::{self, End, Transfer, Work};
-use crate::memory::Kind;
+use crate::memory::{Kind, Region};
 use crate::profile::{is, require};
 use crate::state::{self, State};
 use crate::{Family, Result, Status, device, pages, stream};
@@ -65,9 +65,14 @@ fn host_end(state: &State, address: usize, len: usize, device: usize) -> Result<
         }
     };
     require(allowed, Status::InvalidValue)?;
+    let region = region.filter(|region| region.serves(device));
+    let stale = |region: Region| {
+        let pages = state.memory.old_pages.get(&region.id)?;
+        Some(pages.as_ptr() as usize + (address - region.host))
+    };
     Ok(End {
-        address,
-        region: region.filter(|region| region.serves(device)),
+        address: region.and_then(stale).unwrap_or(address),
+        region,
     })
 }
 

@@ -9,6 +9,7 @@ use crate::{Family, Profile, Result, Status, control, engine, settings, state};
 
 pub(crate) static ABORT_AFTER_FORK: AtomicBool = AtomicBool::new(false);
 pub(crate) static ABORT_AFTER_EXIT: AtomicBool = AtomicBool::new(false);
+pub(crate) static STALE_AFTER_FORK: AtomicBool = AtomicBool::new(false);
 static FORKED: AtomicBool = AtomicBool::new(false);
 static EXITED: AtomicBool = AtomicBool::new(false);
 
@@ -27,9 +28,14 @@ pub(crate) fn watch() {
     extern "C" fn forked() {
         FORKED.store(true, SeqCst);
     }
+    extern "C" fn has_forked() {
+        if STALE_AFTER_FORK.load(SeqCst) && !FORKED.load(SeqCst) {
+            state::lock().memory.leave_device_behind();
+        }
+    }
     // SAFETY: the hooks are functions of this library, which is never unloaded.
     unsafe {
-        libc::pthread_atfork(None, None, Some(forked));
+        libc::pthread_atfork(None, Some(has_forked), Some(forked));
         libc::atexit(exiting);
     }
 }

@@ -58,6 +58,8 @@ pub(crate) struct Memory {
     pub hosts: BTreeMap<usize, Region>,
     /// Everything, by device address.
     pub devices: BTreeMap<usize, Region>,
+    /// The pages that the device was left with at a fork, by the registration's id.
+    pub old_pages: BTreeMap<usize, Vec<u8>>,
     pinned_bytes: usize,
     device_bytes: BTreeMap<usize, usize>,
     /// Beyond what a host can map, so that dereferencing a device address faults.
@@ -74,6 +76,7 @@ impl Memory {
         Self {
             hosts: BTreeMap::new(),
             devices: BTreeMap::new(),
+            old_pages: BTreeMap::new(),
             pinned_bytes: 0,
             device_bytes: BTreeMap::new(),
             next_address: 0x00d0_0000_0000_0000,
@@ -90,6 +93,21 @@ impl Memory {
 
     pub fn overlaps(&self, address: usize, len: usize) -> bool {
         self.at_host(address).is_some() || self.hosts.range(address..address + len).next().is_some()
+    }
+
+    /// Plays a kernel that leaves pinned private pages copy-on-write at a fork, and a parent that
+    /// then writes to them all: its copies use the old pages from now on.
+    pub fn leave_device_behind(&mut self) {
+        let is_exposed = |region: &&Region| {
+            region.kind == Kind::Registered
+                && pages::nonresident(region.host, region.len).is_some()
+                && pages::shared_mapping(region.host).is_none()
+        };
+        for region in self.hosts.values().filter(is_exposed) {
+            // SAFETY: the range was readable when it was registered, and is still mapped.
+            let bytes = unsafe { std::slice::from_raw_parts(region.host as *const u8, region.len) };
+            (self.old_pages.entry(region.id)).or_insert_with(|| bytes.to_vec());
+        }
     }
 
     pub fn is_live(&self, region: &Region) -> bool {

@@ -121,6 +121,7 @@ fn apply_one(key: &str, value: &str) -> Option<()> {
         "report_leaks" => settings.report_leaks = switch(value)?,
         "abort_after_fork" => lifecycle::ABORT_AFTER_FORK.store(switch(value)?, Ordering::SeqCst),
         "abort_after_exit" => lifecycle::ABORT_AFTER_EXIT.store(switch(value)?, Ordering::SeqCst),
+        "stale_after_fork" => lifecycle::STALE_AFTER_FORK.store(switch(value)?, Ordering::SeqCst),
         "attribute" => {
             let (name, present) = value.split_once('=')?;
             let attribute = named(ATTRIBUTES, name)?;

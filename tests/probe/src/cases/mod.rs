@@ -1,8 +1,11 @@
-//! The cases on which vendors disagree. None resets or faults a device, or needs over 16 MiB.
+//! The cases on which vendors disagree. None resets or faults a device, allocates managed memory,
+//! or needs over 16 MiB at once.
 
+mod forking;
 mod pinning;
 mod process;
 mod streams;
+mod waiting;
 
 use accelerator_api::Result;
 use accelerator_runtime::{Vendor, call};
@@ -12,9 +15,19 @@ use rustix::param::page_size;
 use crate::answer::Answer;
 use crate::rig::{Rig, Span, WRITABLE};
 
-/// Each variant's comment is its line in the report.
+/// Each variant's comment is its line in the report. The most telling come first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Case {
+    /// Register private memory, fork, rewrite it, upload it and compare
+    ForkRewrite,
+    /// Register shared memory, fork, rewrite it, upload it and compare
+    ForkRewriteShared,
+    /// Read registered memory in a forked child
+    ForkRead,
+    /// Ask the kernel which pages are resident, to populate them, and to wipe them on a fork
+    Kernel,
+    /// Send ten batches of 1,024 copies without waiting, and compare
+    Batch,
     /// Register a range that overlaps a registration
     Overlap,
     /// Register the same range twice, then unregister it twice
@@ -35,6 +48,10 @@ pub enum Case {
     File,
     /// Register a writable shared mapping of a memfd
     Memfd,
+    /// Register a writable private mapping of a file
+    PrivateFile,
+    /// See how the kernel counts registered memory
+    Accounting,
     /// Register 4 MiB while RLIMIT_MEMLOCK is 64 KiB
     Memlock,
     /// Ask for the device's address of registered memory
@@ -61,12 +78,28 @@ pub enum Case {
     FreeHostWaits,
     /// Free device memory while a stream copies other memory
     FreeDeviceWaits,
+    /// Destroy a stream while it copies
+    DestroyStreamWaits,
+    /// Wait for an event that has the blocking flag
+    EventWait,
+    /// Wait for a stream
+    StreamWait,
+    /// Query an event while another thread waits for it
+    QueryWhileWaiting,
     /// Register during another thread's graph capture
     CaptureRegister,
     /// Unregister during another thread's graph capture
     CaptureUnregister,
     /// Register and unregister in relaxed mode during another thread's graph capture
     CaptureRelaxed,
+    /// Query an earlier event of a stream that is being captured, in relaxed mode
+    CaptureEarlierEvent,
+    /// Ask about an earlier event of a stream that is being captured, in the driver's way
+    CaptureDriverQuery,
+    /// Ask whether the default stream is being captured, while a blocking one is
+    CaptureDefaultStream,
+    /// Select a device, and do nothing on it
+    SelectDevice,
     /// Read the last error after a failure and then a success
     LastError,
     /// Register in a child forked after the library started
@@ -86,6 +119,11 @@ impl Case {
         let after = |spans: &[Span]| spans.iter().try_for_each(|&span| rig.register(span));
         let copy_after = |spans: &[Span]| after(spans).and_then(|()| streams::copy(rig, memory));
         match self {
+            Self::ForkRewrite => forking::rewrite(rig, Span::anonymous(forking::LEN, WRITABLE)?),
+            Self::ForkRewriteShared => forking::rewrite(rig, pinning::memfd(forking::LEN)?),
+            Self::ForkRead => forking::read_in_child(rig, memory),
+            Self::Kernel => pinning::kernel(),
+            Self::Batch => streams::batch(rig),
             Self::Overlap => after(&[pages(0, 2)]).map(|()| register(pages(1, 2))),
             Self::Repeat => pinning::repeat(rig, memory),
             Self::SharedPage => {
@@ -97,7 +135,9 @@ impl Case {
             Self::ReadOnly => Span::anonymous(page, ProtFlags::READ).map(register),
             Self::ReadOnlyFlag => pinning::read_only_flag(rig),
             Self::File => pinning::file().map(register),
-            Self::Memfd => pinning::memfd().map(register),
+            Self::Memfd => pinning::memfd(page).map(register),
+            Self::PrivateFile => pinning::private_file(rig),
+            Self::Accounting => pinning::accounting(rig),
             Self::Memlock => pinning::beyond_memlock().map(register),
             Self::DevicePointer => pinning::device_pointer(rig, memory),
             Self::QueryUnknown => Ok(match vendor.is_registered(memory.start().addr()) {
@@ -134,6 +174,10 @@ impl Case {
                     unsafe { call!(vendor, vendor.calls().free_device, address) }
                 },
             ),
+            Self::DestroyStreamWaits => waiting::destroy_stream(rig),
+            Self::EventWait => waiting::for_event(rig),
+            Self::StreamWait => waiting::for_stream(rig),
+            Self::QueryWhileWaiting => waiting::query_meanwhile(rig),
             Self::CaptureRegister => streams::in_capture(rig, || rig.register(memory)),
             Self::CaptureUnregister => {
                 after(&[memory]).and_then(|()| streams::in_capture(rig, || rig.unregister(memory)))
@@ -142,8 +186,18 @@ impl Case {
                 streams::relax(rig)?;
                 rig.register(memory).and_then(|()| rig.unregister(memory))
             }),
+            Self::CaptureEarlierEvent => streams::earlier_event(rig, |event| {
+                // SAFETY: the event is live.
+                unsafe { call!(vendor, vendor.calls().query_event, event) }
+            }),
+            Self::CaptureDriverQuery => streams::earlier_event(rig, |event| {
+                // SAFETY: the event is live, and has been recorded.
+                unsafe { vendor.query_event(event) }.map(drop)
+            }),
+            Self::CaptureDefaultStream => streams::default_stream(rig),
+            Self::SelectDevice => process::select_device(rig),
             Self::LastError => process::last_error(rig, memory),
-            Self::Fork => process::fork(rig, memory),
+            Self::Fork => forking::register_in_child(rig, memory),
             Self::Exit => process::exit(rig, memory),
         }
     }

@@ -1,17 +1,12 @@
 //! Cases about the state of the thread and the life of the process.
 
-use std::io;
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
-
 use accelerator_api::Result;
 use accelerator_runtime::{Status, Vendor};
 
 use crate::Driver;
 use crate::answer::{Answer, tell};
-use crate::child::{LAST_WORDS, die_with_parent};
-use crate::rig::{Rig, Span, failed};
-use crate::supervise::silent;
+use crate::child::LAST_WORDS;
+use crate::rig::{Rig, Span};
 
 pub fn last_error<V: Vendor>(rig: &Rig<V>, memory: Span) -> Result<Answer> {
     let names: &[&str] = match rig.driver {
@@ -43,25 +38,22 @@ pub fn last_error<V: Vendor>(rig: &Rig<V>, memory: Span) -> Result<Answer> {
     }
 }
 
-/// The forked child answers for itself. The result is heard only if it did not.
-pub fn fork<V: Vendor>(rig: &Rig<V>, memory: Span) -> Result<Answer> {
-    // The runtime APIs finish starting only on first use.
-    rig.registered(rustix::param::page_size())?;
-    let mut status = 0;
-    // SAFETY: the child makes the one call that is being observed and ends without exit hooks. A
-    // lock that another thread held can only make it hang, which the time limit turns into an answer.
+/// Only SUPA's PyTorch plugin says that it does, and shows how to ask.
+pub fn select_device<V: Vendor>(rig: &Rig<V>) -> Result<Answer> {
+    type GetState = unsafe extern "C" fn(i32, *mut u32, *mut i32) -> Status;
+    const GET_STATE: &str = "suDevicePrimaryCtxGetState";
+    let (mut flags, mut active) = (0, 0);
+    // SAFETY: the signatures are those of the plugin's calls, and the results are writable.
     unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            die_with_parent();
-            tell(&Answer::of(rig.register(memory)));
-            libc::_exit(0);
-        }
-        if child < 0 || libc::waitpid(child, &mut status, 0) < 0 {
-            return Err(failed("fork")(io::Error::last_os_error()));
-        }
+        let select = rig.symbol::<unsafe extern "C" fn(i32) -> Status>(&["supaSetDevice"])?;
+        let state = rig.symbol::<GetState>(&[GET_STATE])?;
+        rig.vendor.check("supaSetDevice", select(rig.ordinal))?;
+        (rig.vendor).check(GET_STATE, state(rig.ordinal, &mut flags, &mut active))?;
     }
-    Ok(silent(Some(ExitStatus::from_raw(status))))
+    Ok(match active {
+        0 => Answer::new("makes no context", ""),
+        _ => Answer::new("makes a context", ""),
+    })
 }
 
 /// Ends the process with the device still current, and answers from the last exit hook.

@@ -78,3 +78,14 @@ runtime! { SUPA, "supa";
     host_alloc HostAlloc(out: Out<usize>, len: usize, flags: u32) =>
         out.set(memory::allocate(Kind::Host, len, flags)?);
 }
+
+/// From the driver layer, which the runtime's library loads.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn suDevicePrimaryCtxGetState(
+    dev: i32,
+    flags: Out<u32>,
+    active: Out<i32>,
+) -> i32 {
+    let told = device::has_context(dev).and_then(|has| flags.set(0).and(active.set(has.into())));
+    told.is_err().into()
+}
