@@ -67,7 +67,7 @@ impl Plan {
     /// checked when the two are used together.
     pub fn from_json(bytes: &[u8]) -> Result<Self> {
         let plan: Self = parse(bytes, "plan")?;
-        check_version(Some(plan.format_version))?;
+        check_version(Some(plan.format_version.into()))?;
         Ok(plan)
     }
 
@@ -84,7 +84,7 @@ fn write(value: &impl Serialize) -> String {
 #[derive(Deserialize)]
 #[serde(expecting = "an object with \"buffers\" and \"nodes\"")]
 struct GraphFile {
-    format_version: Option<u32>,
+    format_version: Option<Value>,
     name: Option<String>,
     source: Option<String>,
     backward_starts_at: Option<Value>,
@@ -157,10 +157,10 @@ impl NodeEntry {
     }
 }
 
-fn check_version(version: Option<u32>) -> Result<()> {
-    match version {
-        None | Some(1..=FORMAT_VERSION) => Ok(()),
-        Some(other) => Err(Error::Format(format!(
+fn check_version(version: Option<Value>) -> Result<()> {
+    match version.map_or(Ok(1), |it| whole(&it, "it", "format_version"))? {
+        known if (1..=FORMAT_VERSION.into()).contains(&known) => Ok(()),
+        other => Err(Error::Format(format!(
             "format_version is {other}, but this release reads only version {FORMAT_VERSION}"
         ))),
     }
@@ -169,7 +169,7 @@ fn check_version(version: Option<u32>) -> Result<()> {
 fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
     #[derive(Deserialize)]
     struct Header {
-        format_version: Option<u32>,
+        format_version: Option<Value>,
     }
 
     limits::check(bytes.len(), limits::FILE_BYTES, || {
@@ -204,7 +204,14 @@ fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
     };
     let position = format!(" at line {} column {}", error.line(), error.column());
     let cause = shorten(error.to_string().trim_end_matches(&position), 300);
-    let cause = cause.replace(char::is_control, " ");
+    let mut cause = cause.replace(char::is_control, " ");
+    // "Expected value" alone does not tell the reader that a comment or a NaN is the cause.
+    if error.is_syntax()
+        && let Some(line) = text.split('\n').nth(error.line().saturating_sub(1))
+        && let Some(rest) = line.get(error.column().saturating_sub(1)..)
+    {
+        cause += &format!(", before {:?}", shorten(rest, 20));
+    }
     Err(Error::Format(format!(
         "the {what} {verdict}{path}{position}: {cause}"
     )))

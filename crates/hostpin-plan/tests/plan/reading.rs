@@ -39,6 +39,7 @@ fn encodings_marks_and_extra_keys_read_the_same() {
             r#""reuse_key": null, "freed_bytes": null, "kind""#,
         ),
         CLEAN.replace("4096", "4.096e3"),
+        CLEAN.replacen('{', r#"{"format_version": 1.0,"#, 1),
     ] {
         for bytes in encodings(&text) {
             assert_eq!(Graph::from_reader(&bytes[..]).unwrap(), clean, "{text}");
@@ -104,6 +105,12 @@ fn each_fault_is_named_with_its_place() {
             r#"["b"]"#,
             r#"["x"]"#,
             &["buffers[0] \"x\"", "is an input", "second"],
+        ),
+        ("4096", "NaN", &["buffers[1].bytes", "before \"NaN, "]),
+        (
+            "\"nodes\"",
+            "// steps\n\"nodes\"",
+            &["line 5", "before \"// steps\""],
         ),
         ("4096", "-1", &["buffers[1] \"a\"", "negative"]),
         ("4096", "1.5", &["buffers[1] \"a\"", "whole number"]),
