@@ -1,7 +1,10 @@
 //! `hostpin replay`: runs a trace through the real pool and driver, in the order of its rows.
 
 mod cells;
+mod header;
+mod lines;
 mod picture;
+mod reader;
 mod report;
 mod trace;
 
@@ -30,7 +33,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args, output: &Output) -> Result<()> {
     let in_the_trace = |why: String| format!("{}: {why}", args.trace.display());
-    let trace = Trace::read(&args.trace)
+    let trace = reader::read(&args.trace)
         .map_err(in_the_trace)
         .map_err(Failure::input)?;
     // The setting that recorded this trace may still be set, and would write over it.
@@ -107,6 +110,6 @@ fn replay(
         state,
         pageable_allocations,
         why_pageable,
-        skipped_failures: trace.failures,
+        skipped: trace.skipped,
     })
 }

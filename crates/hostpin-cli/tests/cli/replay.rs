@@ -33,6 +33,7 @@ fn replay(
 fn figures(text: impl AsRef<[u8]>) -> Value {
     let (mut report, _) = replay(text, 0, |command| command);
     report["register_seconds"].take();
+    report["skipped_lines"].take();
     report
 }
 
@@ -112,6 +113,20 @@ fn rmms_failures_and_empty_allocations_are_skipped() {
 }
 
 #[test]
+fn a_crashed_programs_output_replays_and_says_what_was_skipped() {
+    let output = CLEAN.replace("0x0\n2,", "0x0\nstep 1, loss 0.5\n2,");
+    let output = format!("starting\n{output}1,00:00:00.000005,allocate,0x200,70Killed\n");
+    let (report, warning) = replay(&output, 0, |command| command);
+    assert!(
+        report["skipped_lines"] == 3 && report["skipped_partial_rows"] == 1,
+        "{report}"
+    );
+    assert!(warning.contains("line 10: "), "{warning}");
+    assert_eq!(report["peak_live_bytes"], 1_204_128);
+    assert_eq!(report["allocations"], 3);
+}
+
+#[test]
 fn a_broken_row_is_an_error_with_its_line_number() {
     let rows = [
         ("1,0,allocate,0x9,lots,0", "\"lots\" is not a whole number"),
@@ -119,7 +134,7 @@ fn a_broken_row_is_an_error_with_its_line_number() {
         ("1,0,allocate,0x9,3.15E+06,0", "written in full"),
         ("1,0,allocate,0x9,1099511627777,0", "limit of 1 TiB"),
         ("1,0,allocate,0x9,1,024,0", "this row has 7"),
-        ("1,0,allocate,0x9,10", "this row has 5"),
+        ("1,0,allocate,0x9,10\n1,0,free,0x9,10,0", "this row has 5"),
         (
             "1,0,allocate,0x9,1,\"0\n1,0,free,0x9,1,0",
             "quote is not closed",

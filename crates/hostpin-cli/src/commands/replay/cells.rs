@@ -1,14 +1,60 @@
-//! Reads one cell of a trace, as a program writes it or as a spreadsheet shows it.
+//! Reads the cells of a trace, as a program writes them or as a spreadsheet shows them.
+
+use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
 
 /// The most bytes that one block may have.
 const LARGEST_BLOCK: u64 = 1 << 40;
 
-/// A cell's text, without the padding and the marks that keep a spreadsheet from reading a number.
-pub(super) fn text(cell: &[u8]) -> String {
-    let padding = |c: char| is_space(c) || matches!(c, '"' | '\'' | '=' | '\u{feff}' | '\u{200b}');
-    String::from_utf8_lossy(cell)
-        .trim_matches(padding)
-        .to_owned()
+/// Splits one line at a time into cells, so that a stray quote spoils no other line.
+pub(super) struct Splitter {
+    parser: Reader,
+    text: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+impl Splitter {
+    pub(super) fn new(delimiter: u8) -> Self {
+        Self {
+            parser: ReaderBuilder::new().delimiter(delimiter).build(),
+            text: Vec::new(),
+            ends: Vec::new(),
+        }
+    }
+
+    /// The cells of `line` without their padding, and whether it ends inside a quote.
+    pub(super) fn split(&mut self, line: &[u8]) -> (Vec<&str>, bool) {
+        self.parser.reset();
+        self.text.resize(line.len() + 2, 0);
+        self.ends.resize(line.len() + 2, 0);
+        let (mut len, mut count, mut is_open) = (0, 0, false);
+        // A line end finishes the record, unless a quote is open. Then only the input's end does.
+        for input in [line, b"\n", b""] {
+            is_open = input.is_empty() && line.contains(&b'"');
+            let (text, ends) = (&mut self.text[len..], &mut self.ends[count..]);
+            let (result, _, written, ended) = self.parser.read_record(input, text, ends);
+            (len, count) = (len + written, count + ended);
+            if result != ReadRecordResult::InputEmpty {
+                break;
+            }
+        }
+        let mut start = 0;
+        let cells = self.ends[..count].iter().map(|&end| {
+            let cell = &self.text[std::mem::replace(&mut start, end)..end];
+            str::from_utf8(cell)
+                .unwrap_or_default()
+                .trim_matches(is_padding)
+        });
+        (cells.collect(), is_open)
+    }
+}
+
+/// Padding includes the marks that keep a spreadsheet from reading a number, and DOS's end of file.
+fn is_padding(c: char) -> bool {
+    is_space(c) || matches!(c, '"' | '\'' | '=' | '\u{feff}' | '\u{200b}' | '\x1a')
+}
+
+pub(super) fn is_digits(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
 /// The no-break space of a Windows code page is not UTF-8, so it arrives as U+FFFD.
@@ -63,17 +109,16 @@ impl Sizes {
     }
 
     fn digits(&mut self, cell: &str) -> Option<String> {
-        let plain = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
         let mut whole = |text: &str| {
             let Some(mark) = text.chars().find(|c| !c.is_ascii_digit()) else {
-                return plain(text).then(|| text.to_owned());
+                return is_digits(text).then(|| text.to_owned());
             };
             let mut groups = text.split(mark);
             let grouped = (is_space(mark) || ",.'’_".contains(mark))
                 && groups.next().is_some_and(|first| {
-                    plain(first) && first.len() <= 3 && !first.starts_with('0')
+                    is_digits(first) && first.len() <= 3 && !first.starts_with('0')
                 })
-                && groups.all(|group| plain(group) && group.len() == 3);
+                && groups.all(|group| is_digits(group) && group.len() == 3);
             grouped.then(|| {
                 self.groups = Some(mark);
                 text.replace(mark, "")

@@ -5,6 +5,7 @@ use std::fmt;
 use hostpin::format_size;
 use serde::Serialize;
 
+use super::trace::Skipped;
 use crate::subject::Subject;
 
 #[derive(Debug, Serialize)]
@@ -18,11 +19,12 @@ pub(super) struct Report {
     pub(super) registered_bytes: u64,
     pub(super) register_calls: u64,
     pub(super) register_seconds: f64,
-    /// The worst state of any block, or `None` if there was none.
+    /// The worst state of any block, or `None` if there was none or nothing was to be pinned.
     pub(super) state: Option<&'static str>,
     pub(super) pageable_allocations: u64,
     pub(super) why_pageable: Option<String>,
-    pub(super) skipped_failures: u64,
+    #[serde(flatten)]
+    pub(super) skipped: Skipped,
 }
 
 impl fmt::Display for Report {
@@ -53,12 +55,13 @@ impl fmt::Display for Report {
             "{:<20}{:>10}  in {:.3} s",
             "calls to register", self.register_calls, self.register_seconds
         )?;
-        if self.skipped_failures > 0 {
-            writeln!(
-                f,
-                "{:<20}{:>10}  skipped",
-                "recorded failures", self.skipped_failures
-            )?;
+        let skipped = [
+            ("recorded failures", self.skipped.failures),
+            ("other lines", self.skipped.lines),
+            ("rows cut short", self.skipped.partial_rows),
+        ];
+        for (name, count) in skipped.into_iter().filter(|&(_, count)| count > 0) {
+            writeln!(f, "{name:<20}{count:>10}  skipped")?;
         }
         if let Some(why) = &self.why_pageable {
             writeln!(
