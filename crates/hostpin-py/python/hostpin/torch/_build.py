@@ -96,7 +96,7 @@ def _compile(source: Path, library: Path) -> None:
                 said = "\n".join(([line for line in lines if "error" in line] or lines)[:10])
                 raise UnavailableError(
                     f"{tried}: it exited with {run.returncode}; this needs a C++20 compiler, "
-                    f"named by CXX, and PyTorch 2.13's host allocator interface\n{said}"
+                    f"named by CXX, and a PyTorch whose interface hostpin knows\n{said}"
                 )
             contents = built.read_bytes()
             built.write_bytes(contents + hashlib.sha256(contents).digest())

@@ -14,8 +14,10 @@ PLACEHOLDER = "hostpin"
 
 def accelerator_type() -> str | None:
     """The type of PyTorch's accelerator, if it has one that works and computes."""
-    device = torch.accelerator.current_accelerator(check_available=True)
-    return None if device is None or device.type == PLACEHOLDER else str(device.type)
+    if not torch.accelerator.is_available():
+        return None
+    kind = str(torch.accelerator.current_accelerator().type)
+    return None if kind == PLACEHOLDER else kind
 
 
 @functools.cache
@@ -65,5 +67,9 @@ def current_stream(device: torch.device) -> torch.Stream:
 
 
 def borrow(stream: torch.Stream) -> Stream:
+    if stream.device.type == "cuda" and not hasattr(stream, "cuda_stream"):
+        # Before PyTorch 2.11, only CUDA's own class gives a stream's handle.
+        names = ("stream_id", "device_index", "device_type")
+        stream = torch.cuda.Stream(**{name: getattr(stream, name) for name in names})
     handle = stream.cuda_stream if hasattr(stream, "cuda_stream") else stream.native_handle
     return accelerator_of(stream.device).borrow_stream(handle, stream)

@@ -1,6 +1,7 @@
 """Makes hostpin PyTorch's host allocator."""
 
 import ctypes
+import functools
 import logging
 import threading
 import types
@@ -9,7 +10,9 @@ import torch
 
 from .. import _native
 from .._errors import InUseError, UnavailableError, UnsupportedError
-from . import _build, _devices
+from . import _build, _devices, _probe
+
+_OLDEST = (2, 11)
 
 _log = logging.getLogger("hostpin")
 _lock = threading.Lock()
@@ -19,9 +22,9 @@ _installed = False
 def install(*, placeholder: bool = False) -> bool:
     """Serves ``pin_memory=True``, ``Tensor.pin_memory`` and ``DataLoader`` from hostpin's pool.
 
-    Call it before anything is pinned. It opens no device, and a second call does nothing. The first
-    on a machine compiles a small library, and raises ``UnavailableError`` if it cannot. It raises
-    ``InUseError`` if PyTorch's own allocator has tensors alive.
+    Call it before anything is pinned. It does not start CUDA, and a second call does nothing. The
+    first on a machine compiles a small library, and raises ``UnavailableError`` if it cannot, or if
+    PyTorch is older than 2.11. It raises ``InUseError`` if PyTorch's allocator has tensors alive.
 
     PyTorch pins nothing unless it has an accelerator. With none, this warns and returns False,
     unless ``placeholder`` allows it to register a device that computes nothing.
@@ -30,7 +33,8 @@ def install(*, placeholder: bool = False) -> bool:
     with _lock:
         if _installed:
             return True
-        kind = _devices.accelerator_type()
+        require_interface()
+        kind = _probe.accelerator_type()
         if kind is None and not placeholder:
             _log.warning(
                 "PyTorch has no accelerator, so it pins nothing and its allocator was not "
@@ -40,12 +44,26 @@ def install(*, placeholder: bool = False) -> bool:
         driver = "host" if kind is None else _devices.require_driver(kind)
         if kind not in (None, "cuda", torch._C._get_privateuse1_backend_name()):
             raise UnsupportedError(f"cannot replace PyTorch's host allocator for {kind} devices")
-        shim = _build.load(_build.SHIM / "allocator.cpp")
+        shim = load_shim()
         if kind is None:
             _register_placeholder()
         _replace(shim, kind == "cuda", driver)
         _installed = True
         return True
+
+
+def require_interface() -> None:
+    # The numbers alone are compared, so that a vendor's build of 2.11.0a0 counts as 2.11.
+    if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST:
+        raise UnavailableError(
+            f"cannot replace the host allocator of PyTorch {torch.__version__}: install() needs "
+            f"{_OLDEST[0]}.{_OLDEST[1]} or later; hostpin.torch.empty, pin and register work here"
+        )
+
+
+@functools.cache
+def load_shim() -> ctypes.CDLL:
+    return _build.load(_build.SHIM / "allocator.cpp")
 
 
 def _table() -> ctypes.c_void_p:

@@ -53,6 +53,14 @@ void follow(c10::CachingAllocator::Stat& stat, int64_t now) {
   now > stat.current ? stat.increase(now - stat.current) : stat.decrease(stat.current - now);
 }
 
+// PyTorch 2.11 cannot ask a stream this, and relies on each capture's own filter.
+bool may_be_capturing(const auto& stream) {
+  if constexpr (requires { stream.is_capturing(); }) {
+    return stream.is_capturing();
+  }
+  return true;
+}
+
 class Allocator final : public at::HostAllocator {
  public:
   static inline Allocator* installed = nullptr;
@@ -268,7 +276,7 @@ class Allocator final : public at::HostAllocator {
 
   // Whether `stream` is being captured into one of PyTorch's graphs, which then keeps the block.
   bool keep_for_graphs(void* address, c10::Stream stream) {
-    if (!stream.is_capturing()) {
+    if (!may_be_capturing(stream)) {
       return false;
     }
     using Share = std::shared_ptr<Graphs>;
