@@ -3,9 +3,9 @@
 import os
 
 import pytest
-from fresh import fresh
 
 import torch
+from fresh import fresh, needs_install
 
 
 def prepare(folder):
@@ -63,6 +63,7 @@ def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):
     assert load(source).answer() == 42
 
 
+@needs_install
 @fresh()
 def test_a_failed_build_gives_its_reason_and_changes_nothing(tmp_path):
     import hostpin.torch

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from fresh import fresh
 
 import support
 import torch
+from fresh import fresh
 from torch import nn
 
 

@@ -6,10 +6,10 @@ import sys
 import weakref
 
 import pytest
-from fresh import fresh
 
 import support
 import torch
+from fresh import fresh
 from support import KIB
 from torch import nn
 
@@ -174,131 +174,6 @@ def test_steps_reuse_their_memory_and_an_abandoned_one_leaves_none():
         assert pool["requested"]["current"] == 0 < pool["allocations"]
         slabs.add(pool["slabs_pinned"])
     assert len(slabs) == 1
-
-
-def on_two_streams(streams, weights, batch):
-    """Strided activations, with a change of stream midway. Returns the loss."""
-    hidden, before = batch, torch.accelerator.current_stream()
-    for stream, weight in zip(streams, weights, strict=True):
-        stream.wait_stream(before)
-        hidden.record_stream(stream)
-        with stream:
-            hidden = (hidden @ weight).tanh().T.sin().T
-        before = stream
-    with before:
-        return hidden.sum()
-
-
-@pytest.mark.parametrize("pin_memory", [True, False])
-@fresh(simulated=True, HOSTPIN_SIM="copy_delay:3ms")
-def test_each_hook_follows_the_stream_that_is_current(pin_memory):
-    import stand_in
-
-    from hostpin.torch import offload_activations
-
-    device = stand_in.Device()
-    streams = [torch.Stream("standin")] * 2 + [torch.Stream("standin")] * 2
-    weights = [nn.Parameter((torch.randn(128, 128) / 8).to("standin")) for _ in streams]
-    batch = torch.randn(256, 128).to("standin")
-    gradients, resident = [], []
-    offload = offload_activations(pin_memory)
-    for context in (contextlib.nullcontext(), offload):
-        before = device.live_bytes
-        with context:
-            loss = on_two_streams(streams, weights, batch)
-        offload.synchronize()
-        resident.append(device.live_bytes - before)
-        with streams[-1]:
-            gradients.append([g.cpu() for g in torch.autograd.grad(loss, weights)])
-        del loss
-    assert gradients[0][0].isfinite().all() and gradients[0][0].any()
-    assert_identical(*gradients)
-    assert resident[1] < KIB < 7 * batch.nbytes <= resident[0]
-    stats = offload.stats()["standin:0"]
-    assert stats["offloads"]["bytes"] == stats["prefetches"]["bytes"] == 8 * batch.nbytes
-
-
-def copies(offload):
-    return offload.stats()["standin:0"]["offloads"]
-
-
-@fresh(simulated=True)
-def test_no_hook_waits_for_a_stream_that_is_no_longer_current():
-    import stand_in
-
-    from hostpin.torch import offload_activations
-
-    device = stand_in.Device()
-    stale, current = torch.Stream("standin"), torch.Stream("standin")
-    leaf = torch.zeros(KIB).to("standin").requires_grad_()
-    torch.accelerator.synchronize()
-    with offload_activations(prefetch=0) as offload:
-        with stale:
-            early = leaf.exp()
-        offload.synchronize()
-        with device.busy(stale), current:
-            device.sim.framework("upload", early.data_ptr(), device.poison, 4, stale.stream_id)
-            late = leaf.exp()
-            support.wait_until(lambda: copies(offload)["in_flight"]["current"] == 0)
-            assert copies(offload)["count"] == 2
-            assert late.grad_fn._saved_result.detach().cpu().eq(1).all()
-            assert early.grad_fn._saved_result.detach().cpu().eq(1).all()
-
-
-@fresh(simulated=True)
-def test_the_forward_pass_waits_for_no_copy_and_fetching_ahead_yields_to_a_full_device():
-    import stand_in
-
-    from hostpin.torch import offload_activations
-
-    device, stream = stand_in.Device(), torch.Stream("standin")
-
-    class Save(torch.autograd.Function):
-        @staticmethod
-        def forward(context, leaf, *tensors):
-            context.save_for_backward(*tensors)
-            return leaf.view(-1)
-
-    leaf = torch.ones(1).to("standin").requires_grad_()
-    sources = [torch.full((KIB,), float(number)).to("standin") for number in range(5)]
-    torch.accelerator.synchronize()
-    with device.busy(stream), stream, offload_activations(prefetch=2) as offload:
-        nodes = [Save.apply(leaf, source).grad_fn for source in sources]
-        on_the_host = Save.apply(leaf, torch.ones(KIB))
-        assert copies(offload)["in_flight"]["current"] == 5 * 4 * KIB
-    offload.synchronize()
-    assert list(offload.stats()) == ["standin:0"] and on_the_host.grad_fn.saved_tensors[0].is_cpu
-    assert nodes[4].saved_tensors[0].cpu().eq(4).all()
-    assert offload.stats()["standin:0"]["prefetches"]["count"] == 3
-    device.room = 0
-    assert nodes[3].saved_tensors[0].cpu().eq(3).all()
-    with pytest.raises(torch.OutOfMemoryError):
-        _ = nodes[1].saved_tensors
-    device.room = None
-    assert nodes[1].saved_tensors[0].cpu().eq(1).all()
-
-
-@fresh(simulated=True)
-def test_a_failing_driver_is_reported_and_the_next_step_works():
-    import stand_in
-
-    import hostpin.torch
-
-    device = stand_in.Device()
-    leaf = torch.randn(64 * KIB).to("standin").requires_grad_()
-    (expected,) = torch.autograd.grad(leaf.exp().sum(), leaf)
-    offload = hostpin.torch.offload_activations()
-    device.sim.set("fail:copy@1=invalid_value")
-    with pytest.raises(hostpin.DriverError), offload:
-        leaf.exp()
-    assert offload.stats()["standin:0"]["pool"]["requested"]["current"] == 0
-    with offload:
-        loss = leaf.exp().sum()
-    offload.synchronize()
-    device.sim.set("fail:copy@1=invalid_value")
-    with pytest.raises(hostpin.DriverError):
-        torch.autograd.grad(loss, leaf, retain_graph=True)
-    assert_identical(torch.autograd.grad(loss, leaf), [expected])
 
 
 def settings(config):

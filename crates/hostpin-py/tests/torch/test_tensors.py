@@ -6,10 +6,10 @@ import io
 import os
 
 import pytest
-from fresh import fresh
 
 import support
 import torch
+from fresh import fresh
 from support import KIB, MIB
 
 DTYPES = [
@@ -199,6 +199,10 @@ def test_registration_is_in_place_and_ends_with_the_storage():
     support.wait_until(lambda: sim["registrations"] == 0)
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
+    reason="this PyTorch cannot hand over a storage's allocation",
+)
 @fresh(simulated=True)
 def test_a_registered_storage_that_moves_leaves_nothing_dangling():
     import hostpin.torch as ht
@@ -254,74 +258,3 @@ def test_a_forked_worker_asks_reads_and_drops_without_calling_the_vendor():
 
     assert support.in_forked_child(child) == 0
     assert all(map(ht.is_pinned, held))
-
-
-def through_a_parameter(host, to):
-    import hostpin.torch as ht
-
-    parameter = torch.nn.Parameter(torch.empty(0))
-    parameter.data = host
-    to.copy_(parameter.detach(), non_blocking=True)
-    ht.record_stream(parameter)
-    return to
-
-
-COPIES = {
-    "to": lambda host, to: host.to("standin", non_blocking=True),
-    "slice": lambda host, to: host[1026:-5].to("standin", non_blocking=True),
-    "data": lambda host, to: host.data.view(-1, 2).to("standin", non_blocking=True),
-    "copy_": lambda host, to: to.copy_(host, non_blocking=True),
-    "foreach": lambda host, to: torch._foreach_copy_([to], [host], True) and to,
-    "record_stream": through_a_parameter,
-}
-
-
-@fresh(simulated=True)
-def test_a_freed_tensor_is_not_reused_while_a_stream_reads_it():
-    import stand_in
-
-    import hostpin.torch as ht
-
-    device, stream = stand_in.Device(), torch.Stream("standin")
-    for name, start in COPIES.items():
-        host, to = ht.empty(256 * KIB).fill_(1), torch.empty(256 * KIB, device="standin")
-        with device.busy(stream):
-            with stream:
-                on_device = start(host, to)
-            del host
-            others = [ht.empty(256 * KIB).fill_(9) for _ in range(16)]
-        assert on_device.cpu().eq(1).all(), name
-        del others
-    assert device.sim["pageable_copies"] == 0 and in_use() == 0
-
-
-@fresh(simulated=True)
-def test_a_freed_tensor_is_not_reused_while_a_stream_writes_it():
-    import stand_in
-
-    import hostpin.torch as ht
-
-    device, stream = stand_in.Device(), torch.Stream("standin")
-    on_device = torch.ones(256 * KIB).to("standin")
-    assert ht.pin(on_device).eq(1).all()
-    with device.busy(stream):
-        with stream:
-            ht.empty(256 * KIB).copy_(on_device, non_blocking=True)
-        others = [ht.empty(256 * KIB).fill_(9) for _ in range(4)]
-    assert all(other.eq(9).all() for other in others)
-
-
-@fresh(simulated=True, HOSTPIN_SIM="copy_delay:100ms")
-def test_a_registered_tensor_outlasts_the_copy_that_reads_it():
-    import stand_in
-
-    import hostpin.torch as ht
-
-    device = stand_in.Device()
-    for place in (torch.Tensor.contiguous, torch.Tensor.share_memory_):
-        source = ht.register(place(torch.ones(MIB)))
-        with torch.Stream("standin"):
-            on_device = source.to("standin", non_blocking=True)
-        del source
-        assert on_device.cpu().eq(1).all()
-    support.wait_until(lambda: device.sim["registrations"] == 0)

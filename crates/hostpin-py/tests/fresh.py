@@ -6,16 +6,22 @@ longer than all the tests.
 
 import faulthandler
 import functools
+import inspect
 import multiprocessing
 import os
 import runpy
-import sys
 import tempfile
 
+import pytest
+
 import support
+import torch
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+
+
+needs_install = pytest.mark.skipif(torch.__version__ < "2.11", reason="install() needs 2.11")
 
 
 def _run(file, name, arguments, environment, memlock, log):
@@ -27,11 +33,10 @@ def _run(file, name, arguments, environment, memlock, log):
     multiprocessing.set_start_method("fork", force=True)
     if memlock:
         support.limit_memlock(memlock)
-    sys.modules["torch"].set_num_threads(1)
-    sys.modules["torch"].manual_seed(0)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
     runpy.run_path(file)[name].__wrapped__(**arguments)
-    if "HOSTPIN_DRIVER" in environment:
-        assert support.Sim("cuda").list("violations") == []
+    assert support.Sim("cuda").list("violations") == []
 
 
 def fresh(*, simulated=False, memlock=None, **variables):
@@ -43,7 +48,7 @@ def fresh(*, simulated=False, memlock=None, **variables):
         @functools.wraps(test)
         def launch(**arguments):
             with tempfile.NamedTemporaryFile("r", errors="replace") as log:
-                job = (test.__code__.co_filename, test.__name__, arguments)
+                job = (inspect.unwrap(test).__code__.co_filename, test.__name__, arguments)
                 setting = (support.clean_environment(**variables), memlock)
                 child = _CONTEXT.Process(target=_run, args=(*job, *setting, log.name))
                 child.start()
