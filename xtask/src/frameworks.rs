@@ -1,36 +1,128 @@
-//! The `frameworks` suite: the Python package with real PyTorch and DeepSpeed, on the CPU.
+//! The Python package with real PyTorch and DeepSpeed: two suites, and the matrix of versions.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::{python, tools};
 
 const DEEPSPEED: &str = "deepspeed==0.20.3";
+/// The oldest PyTorch on which `install()` works.
+const CUDA_PYTORCH: &str = "2.11.0";
 
-/// PyTorch's environment with pytest and DeepSpeed on top. Returns its prefix.
-pub fn environment(sh: &Shell) -> Result<PathBuf> {
+/// docs/pytorch.md and docs/deepspeed.md list the versions that have passed.
+const MATRIX: &[&str] = &[
+    "2.6.0",
+    "2.8.0",
+    "2.10.0",
+    "2.11.0+0.19.9",
+    "2.12.1",
+    "2.13.0",
+    "2.14.1",
+    "2.15.0",
+    "2.16.0+0.20.3",
+];
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A version of PyTorch, and optionally one of DeepSpeed to test on it
+    #[arg(value_name = "PYTORCH[+DEEPSPEED]", default_values = MATRIX)]
+    rows: Vec<String>,
+}
+
+/// PyTorch for the CPU with pytest and DeepSpeed on top. Returns its prefix.
+fn cpu_environment(sh: &Shell) -> Result<PathBuf> {
     let pytorch = tools::pytorch(sh)?;
     let specs = [python::PYTEST, &[DEEPSPEED]].concat();
     tools::install("frameworks", &specs, |prefix| {
         let venv = cmd!(sh, "{pytorch}/bin/python -m venv --system-site-packages");
         venv.arg("--without-pip").arg(prefix).run()?;
-        // DeepSpeed's setup imports PyTorch.
-        let install = cmd!(sh, "{prefix}/bin/python -m pip install -q");
-        let install = install.args(["--no-build-isolation", "--no-compile"]);
-        Ok(install.args(&specs).run()?)
+        add_beside_pytorch(sh, prefix, &specs)
     })
 }
 
-pub fn suite(sh: &Shell) -> Result<()> {
-    let prefix = environment(sh)?;
-    // PyTorch builds its extensions with the ninja that it finds on PATH.
-    let path = [prefix.join("bin"), tools::pytorch(sh)?.join("bin")];
+/// DeepSpeed's setup imports PyTorch, so it is built in the environment itself.
+fn add_beside_pytorch(sh: &Shell, prefix: &Path, specs: &[&str]) -> Result<()> {
+    let install = cmd!(sh, "{prefix}/bin/python -m pip install -q --no-compile");
+    Ok(install.arg("--no-build-isolation").args(specs).run()?)
+}
+
+/// PyPI's CUDA build of PyTorch, which takes 5 to 7 GB, with pytest. Returns its prefix.
+fn cuda_environment(sh: &Shell, version: &str) -> Result<PathBuf> {
+    let torch = format!("torch=={version}");
+    let specs = [&[&torch, "numpy", "ninja"], python::PYTEST].concat();
+    tools::venv(sh, &format!("pytorch-{version}"), &specs)
+}
+
+/// A command that takes Python's arguments, and has CUDA PyTorch on the simulator.
+pub fn simulated_python(sh: &Shell, folder: &Path) -> Result<PathBuf> {
+    let prefix = cuda_environment(sh, CUDA_PYTORCH)?;
+    let script = tools::root().join("crates/hostpin-py/tests/torch_cuda/simulated.py");
+    let command = folder.join("simulated-python");
+    let (prefix, script) = (prefix.display(), script.display());
+    let text = format!(
+        "#!/bin/sh\nexport TORCH_EXTENSIONS_DIR='{prefix}/extensions'\n\
+         exec '{prefix}/bin/python' '{script}' \"$@\"\n"
+    );
+    sh.write_file(&command, text)?;
+    cmd!(sh, "chmod +x {command}").quiet().run()?;
+    Ok(command)
+}
+
+/// Runs `tests` with the Python in `prefix`, and with ninja, which PyTorch looks for on PATH.
+fn test(sh: &Shell, prefix: &Path, ninja: &Path, package: &Path, tests: &[&str]) -> Result<()> {
     let inherited = sh.var_os("PATH").unwrap_or_default();
-    let path = path.into_iter().chain(std::env::split_paths(&inherited));
-    sh.set_var("PATH", std::env::join_paths(path)?);
-    sh.set_var("TORCH_EXTENSIONS_DIR", prefix.join("extensions"));
+    let path = [prefix.join("bin"), ninja.join("bin")].into_iter();
+    let path = std::env::join_paths(path.chain(std::env::split_paths(&inherited)))?;
+    let _path = sh.push_env("PATH", path);
+    let _builds = sh.push_env("TORCH_EXTENSIONS_DIR", prefix.join("extensions"));
+    python::pytest(sh, prefix, package, tests)
+}
+
+/// The `frameworks` suite, on PyTorch for the CPU.
+pub fn cpu_suite(sh: &Shell) -> Result<()> {
+    let (prefix, wheel) = (cpu_environment(sh)?, python::unpacked_wheel(sh)?);
     let installed = "packaging/test_with_pytorch.py";
-    python::pytest(sh, &prefix, &["torch", "deepspeed", "guides", installed])
+    let tests = ["torch", "deepspeed", "guides", installed];
+    test(sh, &prefix, &tools::pytorch(sh)?, &wheel, &tests)
+}
+
+/// The `torch-cuda` suite, on PyTorch's CUDA build and the simulator.
+pub fn cuda_suite(sh: &Shell) -> Result<()> {
+    let prefix = cuda_environment(sh, CUDA_PYTORCH)?;
+    let wheel = python::unpacked_wheel(sh)?;
+    test(sh, &prefix, &prefix, &wheel, &["torch_cuda"])
+}
+
+/// Tests a debug build with each of the versions.
+pub fn matrix(sh: &Shell, args: &Args) -> Result<()> {
+    let package = python::develop(sh)?;
+    let outcomes: Vec<_> = args.rows.iter().map(|it| row(sh, it, &package)).collect();
+    for (versions, outcome) in args.rows.iter().zip(&outcomes) {
+        match outcome {
+            Ok(()) => println!("{versions:<16}passed"),
+            Err(why) => println!("{versions:<16}FAILED: {why:#}"),
+        }
+    }
+    ensure!(outcomes.iter().all(Result::is_ok), "a version failed");
+    Ok(())
+}
+
+fn row(sh: &Shell, versions: &str, package: &Path) -> Result<()> {
+    println!("=== {versions}");
+    let (pytorch, deepspeed) = versions.split_once('+').unwrap_or((versions, ""));
+    let prefix = cuda_environment(sh, pytorch)?;
+    let mut tests = vec!["torch", "torch_cuda"];
+    if !deepspeed.is_empty() {
+        add_beside_pytorch(sh, &prefix, &["wheel"])?;
+        add_beside_pytorch(sh, &prefix, &[&format!("deepspeed=={deepspeed}")])?;
+        tests.extend(["deepspeed", "guides"]);
+    }
+    test(sh, &prefix, &prefix, package, &tests)?;
+    // They would not all fit on a disk. One that has failed stays, so that it can be looked into.
+    if pytorch != CUDA_PYTORCH {
+        sh.remove_path(prefix)?;
+    }
+    Ok(())
 }

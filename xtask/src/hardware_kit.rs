@@ -89,8 +89,8 @@ fn trace() -> Result<String> {
 }
 
 pub fn suite(sh: &Shell) -> Result<()> {
-    let (archive, python) = (pack(sh)?, tools::pytorch(sh)?.join("bin/python"));
-    let scratch = sh.create_temp_dir()?;
+    let (archive, scratch) = (pack(sh)?, sh.create_temp_dir()?);
+    let python = crate::frameworks::simulated_python(sh, scratch.path())?;
     let folder = sh.create_dir(scratch.path().join("a user's folder"))?;
     cmd!(sh, "tar xzf {archive} -C {folder}").run()?;
 

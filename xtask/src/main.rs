@@ -23,8 +23,10 @@ use xshell::Shell;
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Run every test suite, or the named ones, installing what they need under target/
-    Test { suites: Vec<String> },
+    /// Run test suites, installing what they need under target/
+    Test(suites::Args),
+    /// Test the Python package with many versions of PyTorch and DeepSpeed
+    Matrix(frameworks::Args),
     /// Build the vendor simulators into target/simulators
     Simulators,
     /// Build every driver as a plugin into target/plugins
@@ -55,7 +57,8 @@ fn main() -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(tools::root());
     match Task::parse() {
-        Task::Test { suites } => suites::run(&suites),
+        Task::Test(args) => suites::run(&args),
+        Task::Matrix(args) => frameworks::matrix(&sh, &args),
         Task::Simulators => artifacts::simulators(&sh),
         Task::Plugins => artifacts::plugins(&sh),
         Task::Contract(args) => contract::run(&sh, &args),

@@ -1,4 +1,4 @@
-//! The Python package: its wheel, its lints, and the `python` suite, which needs no framework.
+//! The Python package: its wheel, its lints, and the suites that need no framework.
 //!
 //! To work on it, `cargo xtask develop` puts a debug build in `target/python`, where the Python
 //! files are links to the sources. Run it again after changing Rust or adding a top-level module.
@@ -8,7 +8,8 @@
 //! PYTHONPATH=$PWD/target/python target/tools/frameworks/bin/python -m pytest crates/hostpin-py/tests/torch
 //! ```
 //!
-//! `target/tools/python` and `target/tools/frameworks` are made by the suites of those names.
+//! `target/tools/python` and `target/tools/frameworks` are made by the suites of those names, and
+//! `target/tools/pytorch-VERSION` by `torch-cuda`.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -32,7 +33,7 @@ fn environment(sh: &Shell) -> Result<PathBuf> {
 
 /// Makes `target/python`, from which a debug build can be imported, and returns it.
 pub fn develop(sh: &Shell) -> Result<PathBuf> {
-    cmd!(sh, "cargo build --locked -p hostpin-py").run()?;
+    tools::build_workspace(sh)?;
     let folder = tools::target().join("python");
     let package = folder.join("hostpin");
     fs::create_dir_all(&package)?;
@@ -50,24 +51,35 @@ pub fn develop(sh: &Shell) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// Runs each of `tests` on the wheel, in a process of its own, with the Python in `prefix`.
-pub fn pytest(sh: &Shell, prefix: &Path, tests: &[&str]) -> Result<()> {
+/// Builds the wheel, and returns a folder from which it can be imported.
+pub fn unpacked_wheel(sh: &Shell) -> Result<PathBuf> {
     let (wheel, package) = (build_wheel(sh)?, tools::target().join("unpacked-wheel"));
     sh.remove_path(&package)?;
-    cmd!(sh, "{prefix}/bin/python -m zipfile -e {wheel} {package}").run()?;
+    cmd!(sh, "python3 -m zipfile -e {wheel} {package}").run()?;
+    Ok(package)
+}
+
+/// Runs each of `tests` on `package`, in a process of its own, with the Python in `prefix`.
+pub fn pytest(sh: &Shell, prefix: &Path, package: &Path, tests: &[&str]) -> Result<()> {
     hostpin_testkit::simulators_dir();
     let mut failed = tests.to_vec();
     failed.retain(|name| {
         let pytest = cmd!(sh, "{prefix}/bin/python -m pytest -q {CRATE}/tests/{name}");
-        pytest.env("PYTHONPATH", &package).run().is_err()
+        pytest.env("PYTHONPATH", package).run().is_err()
     });
     ensure!(failed.is_empty(), "tests failed in {}", failed.join(", "));
     Ok(())
 }
 
+/// The `python` suite. A debug build adds little to what `cargo test` has built.
 pub fn suite(sh: &Shell) -> Result<()> {
-    let tests = ["core", "packaging/test_without_pytorch.py"];
-    pytest(sh, &environment(sh)?, &tests)
+    pytest(sh, &environment(sh)?, &develop(sh)?, &["core"])
+}
+
+/// The `wheel` suite: the package as pip installs it.
+pub fn wheel_suite(sh: &Shell) -> Result<()> {
+    let tests = ["packaging/test_without_pytorch.py"];
+    pytest(sh, &environment(sh)?, &unpacked_wheel(sh)?, &tests)
 }
 
 /// Checks all of the repository's Python.

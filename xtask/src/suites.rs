@@ -18,9 +18,22 @@ use crate::{
 
 type Suite = (&'static str, fn(&Shell) -> Result<()>);
 
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The suites to run. By default, those that need only Rust, C and C++, git and Python
+    suites: Vec<String>,
+    /// Run all the others, which need micromamba and download several gigabytes
+    #[arg(long, conflicts_with = "suites")]
+    rest: bool,
+}
+
+/// What plain `cargo xtask test` runs.
+const FIRST_TIER: [&str; 2] = ["rust", "python"];
+
 /// Those that build with features of their own come last, since they make later builds stale.
 const ON_THE_DEBUG_BUILD: &[Suite] = &[
     ("rust", rust),
+    ("python", python::suite),
     ("sanitize", sanitize::suite),
     ("c", c_api::suite),
     ("cudarc", cudarc::suite),
@@ -34,8 +47,9 @@ const ON_THE_DEBUG_BUILD: &[Suite] = &[
 
 /// These share no build with the others, and mostly use one core, so they run beside them.
 const ON_THE_WHEEL: &[Suite] = &[
-    ("python", python::suite),
-    ("frameworks", frameworks::suite),
+    ("wheel", python::wheel_suite),
+    ("torch-cuda", frameworks::cuda_suite),
+    ("frameworks", frameworks::cpu_suite),
     ("hardware-kit", hardware_kit::suite),
 ];
 
@@ -43,14 +57,18 @@ fn rust(sh: &Shell) -> Result<()> {
     Ok(cmd!(sh, "cargo test --workspace --locked --no-fail-fast").run()?)
 }
 
-/// Runs the suites called `names`, or all of them.
-pub fn run(names: &[String]) -> Result<()> {
+/// Runs the suites that are named, or else a whole tier.
+pub fn run(args: &Args) -> Result<()> {
+    let names = &args.suites;
     let lanes = [ON_THE_DEBUG_BUILD, ON_THE_WHEEL];
     let known: Vec<_> = lanes.concat().iter().map(|(name, _)| *name).collect();
     if let Some(name) = names.iter().find(|name| !known.contains(&name.as_str())) {
         bail!("no suite is called {name}; there are {}", known.join(", "));
     }
-    let wanted = |(name, _): &&Suite| names.is_empty() || names.iter().any(|it| it == name);
+    let wanted = |(name, _): &&Suite| match names.is_empty() {
+        true => FIRST_TIER.contains(name) != args.rest,
+        false => names.iter().any(|it| it == name),
+    };
     let [first, second] = lanes.map(|lane| lane.iter().filter(wanted).collect::<Vec<_>>());
     let rows: Vec<_> = if first.is_empty() || second.is_empty() {
         first.into_iter().chain(second).map(run_here).collect()

@@ -61,7 +61,12 @@ pub fn program(sh: &Shell, name: &str) -> Result<PathBuf> {
 pub fn venv(sh: &Shell, name: &str, specs: &[&str]) -> Result<PathBuf> {
     install(name, specs, |prefix| {
         cmd!(sh, "python3 -m venv {prefix}").run()?;
-        Ok(cmd!(sh, "{prefix}/bin/pip install -q {specs...}").run()?)
+        // A cache would keep gigabytes twice, and few of the files are ever imported.
+        let install = cmd!(
+            sh,
+            "{prefix}/bin/pip install -q --no-cache-dir --no-compile"
+        );
+        Ok(install.args(specs).run()?)
     })
 }
 
@@ -91,7 +96,7 @@ pub fn install(
     Ok(prefix)
 }
 
-/// PyTorch for the CPU with its headers, shared by the benchmarks and the Python suites.
+/// PyTorch for the CPU with its headers, shared by the benchmarks and the `frameworks` suite.
 pub fn pytorch(sh: &Shell) -> Result<PathBuf> {
     let specs = ["python=3.11", "pytorch-cpu=2.13", "numpy", "ninja", "pip"];
     conda(sh, "pytorch", &specs)
