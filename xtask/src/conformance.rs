@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::tools;
+use crate::{machine, tools};
 
 const CUDA: [&str; 4] = [
     "--no-deps",
@@ -28,15 +28,15 @@ pub fn suite(sh: &Shell) -> Result<()> {
         sh,
         "cargo test -p hostpin-conformance --features current-hip --test vendors"
     );
-    test.args(["--", "--include-ignored"])
+    let test = test
+        .args(["--", "--include-ignored"])
         .env("CONFORMANCE_CUDA", cuda)
         .env("CONFORMANCE_ROCM_5", rocm_5)
         .env("CONFORMANCE_ROCM_6", rocm_6)
         .env("CONFORMANCE_LEVEL_ZERO", level_zero)
         .env("CONFORMANCE_LEVEL_ZERO_1_8", level_zero_1_8)
-        .env("CONFORMANCE_ASCEND", ascend)
-        .run()?;
-    Ok(())
+        .env("CONFORMANCE_ASCEND", ascend);
+    machine::run(test)
 }
 
 /// Unpacks CANN's headers from the wheel of Huawei's PyTorch plugin, and keeps nothing else of it.

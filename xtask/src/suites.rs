@@ -12,8 +12,8 @@ use xshell::{Shell, cmd};
 
 use crate::tools::{self, Unavailable};
 use crate::{
-    c_api, conformance, contract, cudarc, frameworks, hardware_kit, new_driver, no_drivers, pool,
-    python, release, sanitize,
+    c_api, conformance, contract, cudarc, frameworks, hardware_kit, machine, new_driver,
+    no_drivers, pool, python, release, sanitize,
 };
 
 type Suite = (&'static str, fn(&Shell) -> Result<()>);
@@ -28,11 +28,12 @@ pub struct Args {
 }
 
 /// What plain `cargo xtask test` runs.
-const FIRST_TIER: [&str; 2] = ["rust", "python"];
+const FIRST_TIER: [&str; 3] = ["rust", "machine", "python"];
 
 /// Those that build with features of their own come last, since they make later builds stale.
 const ON_THE_DEBUG_BUILD: &[Suite] = &[
     ("rust", rust),
+    ("machine", machine::suite),
     ("python", python::suite),
     ("sanitize", sanitize::suite),
     ("c", c_api::suite),
@@ -81,9 +82,10 @@ pub fn run(args: &Args) -> Result<()> {
     println!("\n{}", rows.join("\n"));
     println!("suites: {passed} passed, {failed} failed, {skipped} skipped");
     ensure!(failed == 0, "a suite failed");
+    // CI must be able to install every tool, but it cannot change the machine.
     ensure!(
-        skipped == 0 || std::env::var_os("CI").is_none(),
-        "a suite was skipped, and CI is set"
+        skipped == count(hostpin_testkit::CANNOT_RUN) || std::env::var_os("CI").is_none(),
+        "a suite lacks a tool, and CI is set"
     );
     Ok(())
 }

@@ -28,3 +28,14 @@ pub use isolate::{CommandExt, Isolated, isolated, wait_until};
 pub use memory::{Mapping, can_lock, mapping_at, page_size, vm_locked, vm_rss};
 pub use sim::{Attribute, Live, Registration, SIM_VARIABLE, Sim, Status};
 pub use vendor::Vendor;
+
+/// This begins the message with which [`require`] fails.
+pub const CANNOT_RUN: &str = "cannot run here: ";
+
+/// Ends a test whose needs this machine does not meet, which `cargo xtask test` reports as skipped.
+///
+/// Mark such a test `#[ignore]`, and put `where_possible` in its name for the `machine` suite.
+#[track_caller]
+pub fn require(is_met: bool, need: &str) {
+    assert!(is_met, "{CANNOT_RUN}it needs {need}");
+}

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::ptr::null_mut;
 
 use accelerator_api::{ErrorKind, HostRange, RegisterFlags, Token};
-use hostpin_testkit::{Isolated, isolated, mapping_at, page_size, vm_locked};
+use hostpin_testkit::{Isolated, isolated, mapping_at, page_size, require, vm_locked};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::device;
@@ -152,12 +152,14 @@ fn missing_backing_is_named_and_undone() {
 }
 
 #[test]
-fn running_out_of_mappings_is_named() {
+#[ignore = "needs few enough mappings to use up"]
+fn running_out_of_mappings_is_named_where_possible() {
     let most = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
     let most: usize = most.trim().parse().unwrap();
-    if most > 1 << 20 {
-        return eprintln!("skipped: vm.max_map_count is {most}, too many to use up");
-    }
+    require(
+        most <= 1 << 20,
+        "a vm.max_map_count that is small enough to use up",
+    );
     isolated(|| {
         let (device, filler) = (device(), anonymous(most + 8));
         let split = |index| unsafe {

@@ -8,7 +8,7 @@ use accelerator_api::library::Library;
 use accelerator_api::plugin::Plugin;
 use accelerator_api::{Capabilities, Error, ErrorKind, Traits};
 use hostpin_conformance::{declarations, load, plugin};
-use hostpin_testkit::{Attribute, Isolated, Sim, Vendor, isolated, simulators_dir};
+use hostpin_testkit::{Attribute, Isolated, Sim, Vendor, isolated, require, simulators_dir};
 
 use crate::{Bench, CUDA_AND_ROCM, on_each, open};
 
@@ -94,30 +94,34 @@ fn each_driver_works_as_a_plugin_that_links_no_vendor_library() {
 }
 
 #[test]
-fn a_library_that_is_not_installed_is_absent_and_the_places_are_named() {
+#[ignore = "needs a machine without the vendors' libraries"]
+fn a_library_that_is_not_installed_is_absent_and_the_places_are_named_where_possible() {
     for vendor in [Vendor::Cuda, Vendor::Rocm, Vendor::Supa] {
         let unset = Isolated::new()
             .env_remove(vendor.variable())
             .env_remove("LD_LIBRARY_PATH");
-        unset.run(|| match load(vendor) {
-            Err(why) if why.kind() == ErrorKind::Absent => {
-                for part in [vendor.soname(), "library path", vendor.variable()] {
-                    assert!(why.message().contains(part), "{why}");
-                }
+        unset.run(|| {
+            let why = absence(vendor);
+            for part in [vendor.soname(), "library path", vendor.variable()] {
+                assert!(why.message().contains(part), "{why}");
             }
-            // This machine has the real one.
-            other => assert!(
-                Library::already_loaded(vendor.soname()).is_some() || has_sdk(),
-                "{other:?}"
-            ),
         });
     }
 }
 
-fn has_sdk() -> bool {
-    ["/opt/rocm", "/usr/local/birensupa", "/dev/kfd"]
-        .iter()
-        .any(|path| Path::new(path).exists())
+/// Gives the driver's complaint that its library is absent. A machine may have the real one.
+fn absence(vendor: Vendor) -> Error {
+    let why = load(vendor)
+        .err()
+        .filter(|why| why.kind() == ErrorKind::Absent);
+    let signs = ["/opt/rocm", "/usr/local/birensupa", "/dev/kfd"];
+    let is_installed = Library::already_loaded(vendor.soname()).is_some()
+        || signs.iter().any(|path| Path::new(path).exists());
+    require(
+        why.is_some() || !is_installed,
+        "a machine without the vendor's library",
+    );
+    why.expect("a library that is not installed is absent")
 }
 
 #[test]
@@ -156,7 +160,8 @@ fn the_library_path_is_searched() {
 }
 
 #[test]
-fn the_sdks_home_is_searched() {
+#[ignore = "needs a machine without the vendors' libraries"]
+fn the_sdks_home_is_searched_where_possible() {
     let homes = [
         (Vendor::Rocm, "ROCM_PATH", "lib"),
         (Vendor::Supa, "BIREN_HOME", "supa/lib64"),
@@ -164,9 +169,7 @@ fn the_sdks_home_is_searched() {
     ];
     for (vendor, variable, folder) in homes {
         Isolated::new().env_remove(vendor.variable()).run(|| {
-            if !load(vendor).is_err_and(|why| why.kind() == ErrorKind::Absent) {
-                return println!("skipped: this machine has the real library");
-            }
+            absence(vendor);
             let home = tempfile::tempdir().unwrap();
             let file: PathBuf = home.path().join(folder).join(vendor.soname());
             fs::create_dir_all(file.parent().unwrap()).unwrap();

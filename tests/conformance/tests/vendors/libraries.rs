@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use accelerator_api::library::Library;
 use accelerator_api::{Error, ErrorKind};
 use hostpin_conformance::{declarations, load};
-use hostpin_testkit::{Isolated, Vendor};
+use hostpin_testkit::{Isolated, Vendor, require};
 
 use crate::installed;
 
@@ -26,11 +26,13 @@ fn refusal(vendor: Vendor, file: PathBuf, check: impl FnOnce(Error)) {
                 Vendor::Rocm => "/dev/kfd",
                 _ => "/sys/class/drm/renderD128",
             };
-            if !Path::new(node).exists() {
-                let why = load(vendor).unwrap_err();
-                assert!(why.message().contains(file.to_str().unwrap()), "{why}");
-                check(why);
-            }
+            require(
+                !Path::new(node).exists(),
+                "a machine without the vendor's device",
+            );
+            let why = load(vendor).unwrap_err();
+            assert!(why.message().contains(file.to_str().unwrap()), "{why}");
+            check(why);
         });
 }
 

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 
 use hostpin::{Backing, ErrorKind, PinOptions, PinState, Reason};
-use hostpin_testkit::{Vendor, page_size, vm_locked};
+use hostpin_testkit::{Vendor, page_size, require, vm_locked};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::with_workers;
@@ -87,12 +87,14 @@ fn without_mappings(rig: Rig, most: usize, body: impl FnOnce()) {
 }
 
 #[test]
-fn at_the_limit_of_mappings_calls_name_it_and_succeed_when_repeated_later() {
+#[ignore = "needs few enough mappings to use up"]
+fn at_the_limit_of_mappings_calls_name_it_and_succeed_when_repeated_later_where_possible() {
     let most = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
     let most: usize = most.trim().parse().unwrap();
-    if most > 1 << 20 {
-        return eprintln!("not tried: {most} mappings would take too much of the kernel's memory");
-    }
+    require(
+        most <= 1 << 20,
+        "a vm.max_map_count that is small enough to use up",
+    );
     setup().on_host(|rig| {
         let (raw, words) = (Raw::new(rig.gpu, 8 * MIB), &["vm.max_map_count"]);
         // Locked neighbours make one mapping, which unlocking the middle one must split.
