@@ -4,7 +4,7 @@
 //! to `target/contract`, as JSON and JUnit XML.
 
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use hostpin_testkit::{CommandExt, SIM_VARIABLE, Vendor};
@@ -23,6 +23,9 @@ pub struct Args {
     /// Rewrite the tables in docs/contract.md from the results
     #[arg(long, conflicts_with = "accelerators")]
     update: bool,
+    /// Run only the random programs, once for each seed below N
+    #[arg(long, value_name = "N", conflicts_with = "update")]
+    seeds: Option<u64>,
 }
 
 /// What stands behind a driver while it is checked.
@@ -94,32 +97,21 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     }
     chosen.retain(|it| args.accelerators.is_empty() || args.accelerators.contains(&it.name));
 
-    cmd!(
-        sh,
-        "cargo build -p accelerator-contract --example check_plugin"
-    )
-    .run()?;
-    let reports: Vec<_> = chosen
-        .iter()
-        .map(|it| check(sh, it))
-        .collect::<Result<_>>()?;
-    let mut failures = Vec::new();
+    if let Some(seeds) = args.seeds {
+        return run_seeds(sh, &chosen, seeds);
+    }
+    let checker = checker(sh, "dev")?;
+    let (mut reports, mut failures) = (Vec::new(), Vec::new());
+    for accelerator in &chosen {
+        println!("--- {}", accelerator.name);
+        reports.push(check(sh, accelerator, Command::new(&checker), &[])?);
+    }
     for (accelerator, report) in chosen.iter().zip(&reports) {
         let [passed, failed, unsupported] =
             ["passed", "failed", "unsupported"].map(|key| &report[key]);
         let name = &accelerator.name;
         println!("{name:<12} {passed} checks pass, {failed} fail, {unsupported} are unsupported");
-        for check in list(&report["checks"]) {
-            // A simulator reports broken rules and leaks as its process ends.
-            let (check, output, outcome) = (
-                text(&check["name"]),
-                text(&check["output"]),
-                &check["outcome"],
-            );
-            if outcome == "failed" || output.contains(" simulator: ") {
-                failures.push(format!("{name}: {check} {}", output.trim()));
-            }
-        }
+        failures.extend(broken_rules(name, report));
     }
     ensure!(
         failures.is_empty(),
@@ -142,17 +134,62 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn check(sh: &Shell, accelerator: &Accelerator) -> Result<Value> {
+/// Builds the program that checks a plugin.
+fn checker(sh: &Shell, profile: &str) -> Result<PathBuf> {
+    cmd!(
+        sh,
+        "cargo build -p accelerator-contract --example check_plugin --profile {profile}"
+    )
+    .run()?;
+    let folder = profile.replace("dev", "debug");
+    Ok(tools::target().join(folder).join("examples/check_plugin"))
+}
+
+/// The checks that failed, and those at whose end a simulator reported a broken rule or a leak.
+fn broken_rules(name: &str, report: &Value) -> Vec<String> {
+    let broken = list(&report["checks"]).iter().filter(|check| {
+        check["outcome"] == "failed" || text(&check["output"]).contains(" simulator: ")
+    });
+    let describe = |check: &Value| {
+        let parts = ["name", "actual", "program", "output"].map(|key| text(&check[key]).trim());
+        format!("{name}: {}", parts.join(" ").trim())
+    };
+    broken.map(describe).collect()
+}
+
+/// Runs the default number of random programs for each seed. The checker is optimised, because
+/// making the programs is otherwise most of the work.
+fn run_seeds(sh: &Shell, accelerators: &[Accelerator], seeds: u64) -> Result<()> {
+    let checker = checker(sh, "release")?;
+    for accelerator in accelerators {
+        for seed in 0..seeds {
+            let mut command = Command::new(&checker);
+            command.env("ACCELERATOR_CONTRACT_SEED", seed.to_string());
+            command.stdout(Stdio::null());
+            let report = check(sh, accelerator, command, &["model::programs"])?;
+            let failures = broken_rules(&accelerator.name, &report).join("\n");
+            ensure!(failures.is_empty(), "with seed {seed}, {failures}");
+        }
+        println!("{:<12} passes on {seeds} seeds", accelerator.name);
+    }
+    Ok(())
+}
+
+fn check(
+    sh: &Shell,
+    accelerator: &Accelerator,
+    mut command: Command,
+    filters: &[&str],
+) -> Result<Value> {
     let name = &accelerator.name;
-    println!("--- {name}");
     let stem = sh.create_dir(tools::target().join("contract"))?.join(name);
     let json = stem.with_extension("json");
     sh.remove_path(&json)?;
 
-    let mut command = Command::new(tools::target().join("debug/examples/check_plugin"));
     command
         .arg(hostpin_testkit::plugin(&accelerator.driver))
-        .arg(&stem);
+        .arg(&stem)
+        .args(filters);
     command.clean_env().memlock(8 << 20);
     match accelerator.backing {
         Backing::Machine => &mut command,
@@ -237,6 +274,7 @@ pub fn suite(sh: &Shell) -> Result<()> {
         &Args {
             accelerators: Vec::new(),
             update: false,
+            seeds: None,
         },
     )?;
     absent_library_is_ignored_unless_required(sh)?;

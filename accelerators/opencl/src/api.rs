@@ -24,6 +24,8 @@ impl Object {
 
 pub const DEVICE_TYPE_ALL: u64 = 0xffff_ffff;
 pub const PLATFORM_VERSION: u32 = 0x0901;
+pub const DEVICE_TYPE_CPU: u64 = 1 << 1;
+pub const DEVICE_TYPE: u32 = 0x1000;
 pub const DEVICE_MAX_MEM_ALLOC_SIZE: u32 = 0x1010;
 pub const DEVICE_GLOBAL_MEM_SIZE: u32 = 0x101f;
 pub const DEVICE_NAME: u32 = 0x102b;

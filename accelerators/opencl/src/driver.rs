@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use accelerator_api::{
     Capabilities, CopyOp, DeviceInfo, Direction, Driver, Error, ErrorKind, EventHandle, HostRange,
-    MemoryHandle, RegisterFlags, Result, StreamHandle, Token,
+    MemoryHandle, RegisterFlags, Result, StreamHandle, Token, Traits,
 };
 
 use crate::api::{self, Api, Object, call};
@@ -166,6 +166,8 @@ unsafe impl Driver for OpenCl {
         let mut info = DeviceInfo::new(text(fact(api::DEVICE_NAME)?), capabilities);
         info.total_memory = size(api::DEVICE_GLOBAL_MEM_SIZE)?;
         info.max_registration = size(api::DEVICE_MAX_MEM_ALLOC_SIZE)?.map(|bytes| bytes as usize);
+        let is_cpu = size(api::DEVICE_TYPE)?.is_some_and(|kinds| kinds & api::DEVICE_TYPE_CPU != 0);
+        info.traits.set(Traits::SOFTWARE, is_cpu);
         Ok(info)
     }
 

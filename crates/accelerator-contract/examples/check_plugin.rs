@@ -1,4 +1,5 @@
-//! Runs the contract on device 0 of a plugin, and writes `REPORT.json` and `REPORT.xml`.
+//! Runs the contract on device 0 of a plugin, and writes `REPORT.json` and `REPORT.xml`. Further
+//! arguments select the checks whose names contain them.
 //!
 //! ```text
 //! cargo run -p accelerator-contract --example check_plugin -- libaccelerator_acme.so REPORT
@@ -20,9 +21,10 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
             let plugin = unsafe { Plugin::from_file(Path::new(file)) }?;
             Ok(run_child(&plugin, 0, check))
         }
-        [file, stem] => {
+        [file, stem, filters @ ..] => {
             let name = Plugin::name_of(Path::new(file)).ok_or("not libaccelerator_NAME.so")?;
-            let report = Suite::new(name, 0).run(|check| {
+            let suite = filters.iter().fold(Suite::new(name, 0), Suite::filter);
+            let report = suite.run(|check| {
                 let mut command = Command::new("/proc/self/exe");
                 command.args(["--child", file, check]);
                 command
@@ -32,6 +34,6 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
             fs::write(format!("{stem}.xml"), report.to_junit())?;
             Ok(ExitCode::from(u8::from(!report.is_success())))
         }
-        _ => Err("usage: check_plugin PLUGIN REPORT".into()),
+        _ => Err("usage: check_plugin PLUGIN REPORT [FILTER...]".into()),
     }
 }

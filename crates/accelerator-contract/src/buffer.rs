@@ -1,17 +1,19 @@
 //! Host memory that a check fills and inspects.
 //!
-//! A [`Buffer`] owns nothing. Mappings are never unmapped and the driver's allocations are freed
-//! only when a check is done with them, so a check that stops halfway leaves no copy dangling.
+//! A [`Buffer`] owns nothing. Mappings and the driver's allocations are freed only when a check
+//! is done with them, so a check that stops halfway leaves no copy dangling.
 
 use std::ffi::c_int;
 use std::{io, ptr, slice};
 
 use accelerator_api::{HostRange, Token};
 
+use crate::process::checked;
 use crate::verdict::{Stop, Verdict, ensure};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
+pub const GIB: usize = 1 << 30;
 pub const WRITABLE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 
 /// A range of live host memory, and the token of the registration that holds it.
@@ -33,13 +35,26 @@ impl Buffer {
         Self::mmap(ptr::null_mut(), len, 0)
     }
 
+    /// Gives back all of what [`map`](Self::map) gave, once nothing uses it.
+    pub fn unmap(self) -> Verdict {
+        // SAFETY: the mapping is ours, and no reference to it exists.
+        Ok(checked(
+            unsafe { libc::munmap(self.range.as_ptr().cast(), self.len()) }.into(),
+        )?)
+    }
+
+    /// The first `len` bytes that begin at a multiple of `alignment`.
+    pub fn aligned(self, alignment: usize, len: usize) -> Self {
+        self.part(self.range.as_ptr().align_offset(alignment), len)
+    }
+
     /// Puts fresh pages at the same addresses. They came from [`map`](Self::map), and are idle.
     pub fn remap(self) -> Verdict<Self> {
         Self::mmap(self.range.as_ptr(), self.len(), libc::MAP_FIXED)
     }
 
     fn mmap(at: *mut u8, len: usize, flags: c_int) -> Verdict<Self> {
-        let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: the mapping is new, or replaces one of ours to which no reference exists.
         let start = unsafe { libc::mmap(at.cast(), len, WRITABLE, flags, -1, 0) };
         if start == libc::MAP_FAILED {
@@ -50,10 +65,8 @@ impl Buffer {
 
     pub fn protect(self, access: c_int) -> Verdict {
         // SAFETY: the pages are ours, and no reference to them exists.
-        match unsafe { libc::mprotect(self.range.as_ptr().cast(), self.len(), access) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error().into()),
-        }
+        let status = unsafe { libc::mprotect(self.range.as_ptr().cast(), self.len(), access) };
+        Ok(checked(status.into())?)
     }
 
     pub fn len(self) -> usize {
@@ -77,6 +90,12 @@ impl Buffer {
     pub fn fill(self, seed: usize) -> Self {
         self.write(&pattern(seed, self.len()));
         self
+    }
+
+    /// Whether the buffer holds exactly `bytes`. It allocates nothing, so a forked child may ask.
+    pub fn equals(self, bytes: &[u8]) -> bool {
+        // SAFETY: the memory is live, and checks read only what the driver says is finished.
+        unsafe { slice::from_raw_parts(self.range.as_ptr(), self.len()) == bytes }
     }
 
     /// Fails, saying that `expected` was, unless the buffer holds exactly `bytes`.

@@ -28,6 +28,7 @@ const REQUIRE: &str = "ACCELERATOR_CONTRACT_REQUIRE";
 /// Each check is a test. It is ignored if the device does not claim what it needs, or if the
 /// vendor's library is not installed. `ACCELERATOR_CONTRACT_REQUIRE=register,copies` makes either
 /// a failure, and `ACCELERATOR_CONTRACT_DEVICE` picks a device other than 0.
+/// `ACCELERATOR_CONTRACT_SEED` and `ACCELERATOR_CONTRACT_PROGRAMS` choose the random programs.
 ///
 /// To run once in each of several surroundings, give each a label and a function that prepares
 /// the check's [`Command`]:
@@ -96,9 +97,12 @@ fn required() -> Result<Capabilities, String> {
 
 fn trials((label, prepare): Variant, required: Capabilities) -> Vec<Trial> {
     let run = move |check: &crate::Check| {
-        // This names the program even if Cargo has replaced its file meanwhile.
-        let mut command = Command::new("/proc/self/exe");
-        prepare(&mut command).env(CHILD, check.name());
+        let command = || {
+            // This names the program even if Cargo has replaced its file meanwhile.
+            let mut command = Command::new("/proc/self/exe");
+            prepare(&mut command).env(CHILD, check.name());
+            command
+        };
         supervise(check, command, DEFAULT_TIME_LIMIT)
     };
     let full = |name: &str| match label {
@@ -130,9 +134,16 @@ fn trials((label, prepare): Variant, required: Capabilities) -> Vec<Trial> {
 }
 
 fn complete(result: &CheckResult) -> Result<Completion, Failed> {
-    match (&result.outcome, result.explanation()) {
-        (_, Some(explanation)) => Err(explanation.into()),
-        (Outcome::Unsupported { reason }, _) => Ok(Completion::ignored_with(reason)),
+    let details = result.details();
+    if result.outcome.is_failure() {
+        return Err(details.into());
+    }
+    // The test runner has no place for what a test that passes has to say.
+    for line in details.lines() {
+        eprintln!("{}: {line}", result.name);
+    }
+    match &result.outcome {
+        Outcome::Unsupported { reason } => Ok(Completion::ignored_with(reason)),
         _ => Ok(Completion::Completed),
     }
 }

@@ -29,6 +29,7 @@
 //! }
 //! ```
 
+mod alias;
 mod buffer;
 mod checks;
 mod child;
@@ -36,9 +37,11 @@ mod child;
 #[doc(hidden)]
 pub mod harness;
 mod process;
+mod programs;
 mod render;
 mod report;
 mod rig;
+mod shrink;
 mod suite;
 mod supervise;
 mod verdict;

@@ -26,11 +26,17 @@ pub fn resident_bytes() -> io::Result<usize> {
     Ok(status(&["VmRSS"])? * 1024)
 }
 
+/// The resident bytes that belong to no file.
+pub fn anonymous_bytes() -> io::Result<usize> {
+    Ok(status(&["RssAnon"])? * 1024)
+}
+
 pub fn threads_and_files() -> io::Result<usize> {
     Ok(status(&["Threads"])? + fs::read_dir("/proc/self/fd")?.count())
 }
 
-fn checked(status: libc::c_long) -> io::Result<()> {
+/// The result of a system call that returns 0 when it succeeds.
+pub fn checked(status: libc::c_long) -> io::Result<()> {
     (status == 0)
         .then_some(())
         .ok_or_else(io::Error::last_os_error)

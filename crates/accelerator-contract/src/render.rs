@@ -21,17 +21,23 @@ impl Outcome {
 }
 
 impl CheckResult {
-    /// The rule, what was expected, what happened and what the driver wrote, for a failure.
-    pub(crate) fn explanation(&self) -> Option<String> {
-        let Outcome::Failed { expected, actual } = &self.outcome else {
-            return None;
-        };
-        let rule = self.rule;
-        let mut text = format!("rule:     {rule}\nexpected: {expected}\nhappened: {actual}\n");
-        for line in self.output.lines().filter(|line| !line.is_empty()) {
-            text.extend(["output:   ", line, "\n"]);
+    /// Why it failed, if it did, what it found out, and what the driver wrote.
+    pub(crate) fn details(&self) -> String {
+        let mut text = String::new();
+        if let Outcome::Failed { expected, actual } = &self.outcome {
+            let rule = self.rule;
+            text = format!("rule:     {rule}\nexpected: {expected}\nhappened: {actual}\n");
         }
-        Some(printable(&text))
+        for (label, lines) in [
+            ("program:  ", self.program.as_deref().unwrap_or_default()),
+            ("note:     ", &self.notes.join("\n")),
+            ("output:   ", &self.output),
+        ] {
+            for line in lines.lines().filter(|line| !line.is_empty()) {
+                text.extend([label, line, "\n"]);
+            }
+        }
+        printable(&text)
     }
 }
 
@@ -53,7 +59,7 @@ impl fmt::Display for Report {
                 Outcome::Unsupported { reason } => writeln!(f, "unsupported  {name}: {reason}"),
                 Outcome::Failed { .. } => writeln!(f, "FAILED       {name}"),
             }?;
-            for line in result.explanation().unwrap_or_default().lines() {
+            for line in result.details().lines() {
                 writeln!(f, "    {line}")?;
             }
         }
@@ -76,9 +82,13 @@ impl Report {
             object["rule"] = json!(result.rule);
             object["seconds"] = json!(result.duration.as_secs_f64());
             object["output"] = json!(result.output);
+            if let Some(program) = &result.program {
+                object["program"] = json!(program);
+            }
             object
         };
         let subject = self.subject.as_ref();
+        let found = self.results.iter().flat_map(|result| &result.notes);
         let report = json!({
             "driver": self.driver,
             "device": self.device,
@@ -89,7 +99,7 @@ impl Report {
             "passed": self.passed(),
             "failed": self.failed(),
             "unsupported": self.unsupported(),
-            "notes": Vec::from_iter(self.caveat()),
+            "notes": Vec::from_iter(self.caveat().into_iter().chain(found.map(String::as_str))),
             "checks": self.results.iter().map(check).collect::<Vec<_>>(),
         });
         format!("{report:#}")
@@ -114,6 +124,7 @@ impl Report {
         )?;
         for result in &self.results {
             let (name, time) = (escaped(&result.name), result.duration.as_secs_f64());
+            let text = escaped(&result.details());
             write!(
                 xml,
                 r#"    <testcase classname="{suite}" name="{name}" time="{time:.3}">"#
@@ -124,7 +135,6 @@ impl Report {
                     write!(xml, r#"<skipped message="{}"/>"#, escaped(reason))
                 }
                 Outcome::Failed { actual, .. } => {
-                    let text = escaped(&result.explanation().unwrap_or_default());
                     write!(
                         xml,
                         r#"<failure message="{}">{text}</failure>"#,
@@ -132,6 +142,9 @@ impl Report {
                     )
                 }
             }?;
+            if !result.outcome.is_failure() && !text.is_empty() {
+                write!(xml, "<system-out>{text}</system-out>")?;
+            }
             writeln!(xml, "</testcase>")?;
         }
         if let Some(text) = self.caveat() {

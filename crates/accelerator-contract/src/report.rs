@@ -47,6 +47,10 @@ pub struct CheckResult {
     pub duration: Duration,
     /// The last 16 KiB that the driver wrote to standard output and standard error.
     pub output: String,
+    /// What the check found out besides its outcome, such as what a forked child sees.
+    pub notes: Vec<String>,
+    /// The random program that failed, shrunk as far as it still failed, with its seed.
+    pub program: Option<String>,
 }
 
 impl CheckResult {
@@ -57,6 +61,8 @@ impl CheckResult {
             outcome,
             duration: Duration::ZERO,
             output: String::new(),
+            notes: Vec::new(),
+            program: None,
         }
     }
 }

@@ -7,6 +7,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use accelerator_api::ErrorKind::{InvalidValue, OutOfMemory};
 use accelerator_api::plugin::{LoadedDriver, OpenDevice};
 use accelerator_api::{
     Advice, Capabilities, CopyOp, DeviceInfo, Direction, EventHandle, Location, MemoryHandle,
@@ -14,6 +15,7 @@ use accelerator_api::{
 };
 
 use crate::buffer::Buffer;
+use crate::process::{locked_bytes, memlock_limit, page_size};
 use crate::verdict::{Stop, Verdict};
 
 /// Some of an allocation on the device.
@@ -66,6 +68,8 @@ pub struct Rig {
     pub driver: LoadedDriver,
     pub device: OpenDevice,
     held: Mutex<Vec<Held>>,
+    /// Held from counting the registrations to making one, if the device limits their number.
+    counting: Mutex<()>,
 }
 
 impl Rig {
@@ -74,6 +78,7 @@ impl Rig {
             driver: driver.clone(),
             device: driver.open(ordinal)?,
             held: Mutex::default(),
+            counting: Mutex::default(),
         })
     }
 
@@ -109,6 +114,33 @@ impl Rig {
         event
     }
 
+    /// The page size, or the device's alignment where that is larger.
+    pub fn unit(&self) -> usize {
+        self.info().alignment.max(page_size())
+    }
+
+    /// Fresh memory of at least `len` bytes that can be registered whole. It touches no other, so
+    /// that two of them never look like the pieces of one buffer.
+    pub fn map(&self, len: usize) -> Verdict<Buffer> {
+        let len = len.next_multiple_of(self.info().alignment);
+        Ok(Buffer::map(len + self.unit())?.aligned(self.unit(), len))
+    }
+
+    /// How many more registrations the device allows.
+    pub fn registrations_left(&self) -> usize {
+        let is_one = |held: &&Held| matches!(held, Held::Registration(_));
+        let left = |most: usize| most.saturating_sub(self.held().iter().filter(is_one).count());
+        self.info().max_registration_count.map_or(usize::MAX, left)
+    }
+
+    /// How much more may be pinned, with a quarter of `RLIMIT_MEMLOCK` to spare where it applies.
+    pub fn bytes_left(&self) -> Verdict<usize> {
+        Ok(match self.has(Traits::MEMLOCK_APPLIES) {
+            true => memlock_limit()?.saturating_sub(locked_bytes()?) / 4 * 3,
+            false => usize::MAX,
+        })
+    }
+
     /// Registers `buffer`. The inner result is the driver's answer.
     pub fn try_register(&self, buffer: Buffer, flags: RegisterFlags) -> Verdict<Result<Buffer>> {
         let (range, info) = (buffer.range, self.info());
@@ -117,16 +149,26 @@ impl Rig {
             let reason = format!("it registers {len} bytes, and the device's limit is {most}");
             return Err(Stop::Unsupported(reason));
         }
+        let _counting = info.max_registration_count.map(|_| self.counting.lock());
+        if self.registrations_left() == 0 {
+            let reason = "it needs more registrations at once than the device allows";
+            return Err(Stop::Unsupported(reason.into()));
+        }
         assert!((range.start() | range.len()).is_multiple_of(info.alignment));
         assert!(!self.held().iter().any(|held| matches!(held,
             Held::Registration(other)
                 if other.range.start() < range.end() && range.start() < other.range.end())));
-        // SAFETY: the range is aligned, within the limit, overlaps nothing, and is never unmapped.
+        // SAFETY: the range is aligned, within the limit, overlaps nothing, and stays mapped.
         let token = unsafe { self.device.register_host_memory(range, flags) };
         Ok(token.map(|token| self.keep(Held::Registration, Buffer { range, token })))
     }
 
     pub fn register_as(&self, buffer: Buffer, flags: RegisterFlags) -> Verdict<Buffer> {
+        // The checks fit an ordinary user's limit, unless a coarse alignment enlarges them.
+        if self.unit() > page_size() && buffer.len() > self.bytes_left()? {
+            let reason = "at the device's alignment, it would pin too much for RLIMIT_MEMLOCK";
+            return Err(Stop::Unsupported(reason.into()));
+        }
         self.try_register(buffer, flags)?.map_err(|error| {
             let (len, start) = (buffer.len(), buffer.range.start());
             Stop::failed(format!("{len} bytes at {start:#x} are registered"), error)
@@ -143,20 +185,47 @@ impl Rig {
 
     /// Zeroed memory for copies, pinned in the best way that the device has.
     pub fn pinned(&self, len: usize) -> Verdict<Buffer> {
-        let whole = len.next_multiple_of(self.info().alignment);
-        let fits = self
-            .info()
-            .max_registration
-            .is_none_or(|most| whole <= most);
-        let buffer = if self.claims(Capabilities::REGISTER) && fits {
-            self.register(Buffer::map(whole)?)?
-        } else if self.claims(Capabilities::HOST_ALLOC) {
-            self.alloc_host(whole, RegisterFlags::empty())?
-        } else {
-            Buffer::map(whole)?
+        let pages = self.map(len)?;
+        let registered = self
+            .claims(Capabilities::REGISTER)
+            .then(|| self.register(pages));
+        let host_alloc = self.claims(Capabilities::HOST_ALLOC);
+        let buffer = match registered {
+            Some(Err(Stop::Unsupported(_))) | None if host_alloc && len <= self.bytes_left()? => {
+                self.alloc_host(len, RegisterFlags::empty())?
+            }
+            Some(Err(Stop::Unsupported(_))) | None => pages,
+            Some(registered) => registered?.part(0, len),
         };
-        buffer.write(&vec![0; whole]);
+        buffer.part(0, len).write(&vec![0; len]);
         Ok(buffer.part(0, len))
+    }
+
+    /// Device memory of `len` bytes, which is much, unless the device has no room for it.
+    pub fn alloc_if_room(&self, len: usize) -> Verdict<Option<Memory>> {
+        let crowds = |total: u64| len as u64 > total - total / 8;
+        if self.info().total_memory.is_some_and(crowds) {
+            return Ok(None);
+        }
+        let memory = match self.alloc_device(len) {
+            Err(error) if matches!(error.kind(), OutOfMemory | InvalidValue) => return Ok(None),
+            memory => memory?,
+        };
+        if !self.claims(Capabilities::COPIES) {
+            return Ok(Some(memory));
+        }
+        // Some vendors find that they have no room only when the memory is first used.
+        let stream = self.stream()?;
+        let used = self.upload(stream, Buffer::map(1)?, memory);
+        let used = used.and_then(|()| self.synchronize(stream));
+        self.release(Held::Stream(stream))?;
+        match used {
+            Err(error) if error.kind() == OutOfMemory => {
+                self.release(Held::Memory(memory)).map(|()| None)
+            }
+            used => used.map(|()| Some(memory)),
+        }
+        .map_err(Stop::from)
     }
 
     pub fn device_pointer(&self, mapped: Buffer) -> Result<u64> {
@@ -251,13 +320,19 @@ impl Rig {
         unsafe { self.device.copy(self.live_stream(stream), direction, op) }
     }
 
-    pub fn copy_batch(
+    /// Puts a copy between each pair of `ends` in `stream`, in one call or in a call for each.
+    pub fn copy_all(
         &self,
         stream: StreamHandle,
         direction: Direction,
-        ends: impl Iterator<Item = (Buffer, Memory)>,
+        batched: bool,
+        ends: impl IntoIterator<Item = (Buffer, Memory)>,
     ) -> Result<()> {
-        let ops: Vec<_> = ends.map(|(host, memory)| memory.op(host)).collect();
+        let mut ops = ends.into_iter().map(|(host, memory)| memory.op(host));
+        if !batched {
+            return ops.try_for_each(|op| self.copy(stream, direction, &op));
+        }
+        let ops: Vec<_> = ops.collect();
         let stream = self.live_stream(stream);
         // SAFETY: the stream is live, all ends are in bounds, and they outlive the copies.
         unsafe { self.device.copy_batch(stream, direction, &ops) }

@@ -6,9 +6,10 @@ use std::time::Duration;
 use accelerator_api::Capabilities;
 
 use crate::checks::{FIRST, list};
+use crate::programs::{PROGRAMS, SEED};
 use crate::supervise::supervise;
 use crate::verdict::Stop;
-use crate::{CheckResult, Outcome, Report, checks};
+use crate::{Check, CheckResult, Outcome, Report, checks};
 
 pub(crate) const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(60);
 
@@ -21,6 +22,8 @@ pub struct Suite {
     filters: Vec<String>,
     required: Capabilities,
     time_limit: Duration,
+    seed: Option<u64>,
+    programs: Option<u64>,
 }
 
 impl Suite {
@@ -32,6 +35,8 @@ impl Suite {
             filters: Vec::new(),
             required: Capabilities::empty(),
             time_limit: DEFAULT_TIME_LIMIT,
+            seed: None,
+            programs: None,
         }
     }
 
@@ -48,18 +53,41 @@ impl Suite {
         self
     }
 
-    /// How long one check's process may take before it is killed and the check fails.
+    /// How long one check's process may take before it is killed and the check fails. The
+    /// random programs have that long each.
     pub fn time_limit(mut self, limit: Duration) -> Self {
         self.time_limit = limit;
+        self
+    }
+
+    /// The seed from which `model::programs` makes its programs. The default is 0.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
+    }
+
+    /// How many programs `model::programs` runs. The default is 128.
+    pub fn programs(mut self, count: u64) -> Self {
+        self.programs = Some(count);
         self
     }
 
     /// Runs the checks one after another. If the driver does not load, that is the only result.
     ///
     /// `child` gets a check's name, and gives a command that will call
-    /// [`run_child`](crate::run_child) with it. The suite sets the command's standard streams.
+    /// [`run_child`](crate::run_child) with it. The suite sets the command's standard streams, and
+    /// adds to its environment. It asks again for a check whose failure it shrinks.
     pub fn run(&self, mut child: impl FnMut(&str) -> Command) -> Report {
-        let (first, told) = supervise(FIRST, child(FIRST.name()), self.time_limit);
+        let mut run = |check: &Check| {
+            let command = || {
+                let mut command = child(check.name());
+                command.envs(self.seed.map(|seed| (SEED, seed.to_string())));
+                command.envs(self.programs.map(|count| (PROGRAMS, count.to_string())));
+                command
+            };
+            supervise(check, command, self.time_limit)
+        };
+        let (first, told) = run(FIRST);
         let mut results = vec![first];
         if let Some(subject) = &told.subject {
             let claimed = subject.capabilities;
@@ -72,7 +100,7 @@ impl Suite {
                         let outcome = Outcome::Unsupported { reason };
                         CheckResult::new(check.name(), check.rule(), outcome)
                     }
-                    None => supervise(check, child(check.name()), self.time_limit).0,
+                    None => run(check).0,
                 });
             }
             results.extend(self.required.iter().map(|it| requirement(it, claimed)));

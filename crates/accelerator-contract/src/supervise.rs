@@ -7,6 +7,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::child::{MARK, Told};
+use crate::programs::REPLAY;
+use crate::shrink::shrink;
 use crate::verdict::Stop;
 use crate::{Check, CheckResult};
 
@@ -21,10 +23,44 @@ struct Heard {
     output: String,
 }
 
-/// Runs `check` through `command`. Also returns what else the child said.
-pub fn supervise(check: &Check, command: Command, limit: Duration) -> (CheckResult, Told) {
+/// Runs `check` in a process that `child` describes, and in more of them to shrink a random
+/// program that fails. Also returns what else the first process said.
+pub fn supervise(
+    check: &Check,
+    mut child: impl FnMut() -> Command,
+    limit: Duration,
+) -> (CheckResult, Told) {
+    let (mut result, told) = run_once(check, child(), limit, limit);
+    if let (true, Some(program)) = (result.outcome.is_failure(), &told.program) {
+        shrink(
+            &mut result,
+            &program.name,
+            told.hung,
+            limit,
+            |replay, patience| {
+                let mut command = child();
+                command.env(REPLAY, replay);
+                run_once(check, command, limit, patience)
+            },
+        );
+    }
+    (result, told)
+}
+
+/// The process has `limit`, except that it has `patience` for each random program.
+fn run_once(
+    check: &Check,
+    command: Command,
+    limit: Duration,
+    patience: Duration,
+) -> (CheckResult, Told) {
     let (began, heard) = (Instant::now(), Arc::new(Mutex::new(Heard::default())));
-    let ending = watch(command, limit, Arc::clone(&heard));
+    let overdue = || {
+        let told = &heard.lock().unwrap_or_else(PoisonError::into_inner).told;
+        let limit = told.program.as_ref().map_or(limit, |_| patience);
+        told.clock.unwrap_or(began).elapsed() > limit
+    };
+    let ending = watch(command, overdue, Arc::clone(&heard));
     let mut heard = heard.lock().unwrap_or_else(PoisonError::into_inner);
     let Heard { mut told, output } = std::mem::take(&mut *heard);
 
@@ -41,6 +77,7 @@ pub fn supervise(check: &Check, command: Command, limit: Duration) -> (CheckResu
             Stop::failed("the driver does not crash or exit", actual).into()
         }
         (Ok(None), _) => {
+            told.hung = true;
             let actual = format!("it hung {when}, and was killed");
             Stop::failed(format!("the check ends within {limit:?}"), actual).into()
         }
@@ -49,6 +86,7 @@ pub fn supervise(check: &Check, command: Command, limit: Duration) -> (CheckResu
     let result = CheckResult {
         duration: began.elapsed(),
         output,
+        notes: std::mem::take(&mut told.notes),
         ..CheckResult::new(check.name(), check.rule(), outcome)
     };
     (result, told)
@@ -57,7 +95,7 @@ pub fn supervise(check: &Check, command: Command, limit: Duration) -> (CheckResu
 /// The child's exit status, or `None` if it ran out of time.
 fn watch(
     mut command: Command,
-    limit: Duration,
+    overdue: impl Fn() -> bool,
     heard: Arc<Mutex<Heard>>,
 ) -> io::Result<Option<ExitStatus>> {
     let (reader, writer) = io::pipe()?;
@@ -68,7 +106,8 @@ fn watch(
     drop(command);
 
     let ended = |child: &mut Child| !matches!(child.try_wait(), Ok(None));
-    let status = if within(limit, || ended(&mut child)) {
+    within(Duration::MAX, || ended(&mut child) || overdue());
+    let status = if ended(&mut child) {
         Some(child.wait()?)
     } else {
         child.kill()?;

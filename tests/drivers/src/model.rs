@@ -15,6 +15,8 @@ use crate::memory::{self, Memory};
 use crate::queues::{self, Transfer};
 use crate::{copies, fault};
 
+const COARSE: usize = 2 << 20;
+const FEW: usize = 2;
 const HOSTILE: &str = "<b a=\"1\">&amp; ]]> \u{1b}[2J \u{ffff} caf\u{e9}";
 
 #[derive(Debug, Default)]
@@ -95,6 +97,11 @@ unsafe impl Driver for Model {
         if fault("copies-without-events") {
             info.capabilities -= Capabilities::EVENTS;
         }
+        if fault("coarse-alignment") {
+            info.alignment = COARSE;
+        }
+        info.traits.set(Traits::NO_SPLIT, fault("no-split"));
+        info.max_registration_count = fault("few-registrations").then_some(FEW);
         info.max_registration = fault("small-limit").then_some(256 << 10);
         Ok(info)
     }
@@ -120,6 +127,19 @@ unsafe impl Driver for Model {
             "an overlap"
         );
         assert!(!fault("small-limit") || len <= 256 << 10, "past the limit");
+        assert!(!fault("coarse-alignment") || (range.start() | len).is_multiple_of(COARSE));
+        let registrations = || {
+            state
+                .pinned
+                .keys()
+                .filter(|it| !state.allocations.contains_key(it))
+        };
+        assert!(!fault("few-registrations") || registrations().count() < FEW);
+        let touches = |it: &usize| *it == range.end() || state.pinned[it].0.end() == range.start();
+        assert!(!fault("no-split") || !registrations().any(touches));
+        if fault("complains") {
+            eprintln!("{HOSTILE}");
+        }
         if fault("hostile-text") {
             print!("{HOSTILE}");
             return refuse(HOSTILE);
@@ -140,6 +160,12 @@ unsafe impl Driver for Model {
         }
         // SAFETY: the caller passes mapped memory, which no check under these faults protects.
         unsafe {
+            if fault("child-loses-pages") {
+                libc::madvise(start.cast(), len, libc::MADV_DONTFORK);
+            }
+            if fault("child-sees-zeros") {
+                libc::madvise(start.cast(), len, libc::MADV_WIPEONFORK);
+            }
             if fault("register-clears") {
                 start.write_bytes(0, len);
             }

@@ -133,6 +133,10 @@ pub(crate) fn map(len: usize) -> Option<usize> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     // SAFETY: the kernel chooses an address that nothing uses.
     let address = unsafe { libc::mmap(std::ptr::null_mut(), len, access, flags, -1, 0) };
+    if address != libc::MAP_FAILED && len >= 1 << 30 {
+        // SAFETY: the mapping is ours. Huge pages make a pass over it many times quicker.
+        unsafe { libc::madvise(address, len, libc::MADV_HUGEPAGE) };
+    }
     (address != libc::MAP_FAILED).then_some(address as usize)
 }
 

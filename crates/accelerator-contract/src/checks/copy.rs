@@ -49,15 +49,7 @@ fn pieces(rig: &Rig, direction: Direction, batched: bool) -> Verdict {
     rig.synchronize(stream)?;
 
     let ends = PIECES.map(|(here, there, len)| (host.part(here, len), memory.at(there)));
-    if batched {
-        rig.copy_batch(stream, direction, ends.into_iter())?;
-    } else {
-        ends.into_iter()
-            .try_for_each(|(host, memory)| match direction {
-                Direction::Upload => rig.upload(stream, host, memory),
-                Direction::Download => rig.download(stream, memory, host),
-            })?;
-    }
+    rig.copy_all(stream, direction, batched, ends)?;
     rig.synchronize(stream)?;
     for (here, there, len) in PIECES {
         let (here, there) = (&mut on_host[here..][..len], &mut on_device[there..][..len]);

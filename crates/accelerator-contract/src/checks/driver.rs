@@ -3,7 +3,7 @@
 use accelerator_api::{Capabilities as C, ErrorKind, RegisterFlags};
 
 use super::{list, on_threads};
-use crate::buffer::Buffer;
+use crate::buffer::MIB;
 use crate::process::page_size;
 use crate::rig::Rig;
 use crate::verdict::{Verdict, ensure};
@@ -26,22 +26,22 @@ fn loads(rig: &Rig) -> Verdict {
 }
 
 pub fn states_its_facts(rig: &Rig) -> Verdict {
-    let (info, page) = (rig.info(), page_size());
+    let info = rig.info();
     ensure!(
         !info.name.trim().is_empty(),
         "the device has a name",
         "it is empty"
     );
     ensure!(
-        info.alignment.is_power_of_two() && info.alignment <= page,
-        format!("the alignment is a power of two, at most {page}"),
+        info.alignment.is_power_of_two() && info.alignment <= 2 * MIB,
+        "the alignment is a power of two, at most 2 MiB",
         "it is {}",
         info.alignment
     );
     if let Some(most) = info.max_registration {
         ensure!(
-            most >= page,
-            "a registration can hold a page",
+            most >= rig.unit(),
+            "a registration can hold a page, at the device's alignment",
             "the limit is {most} bytes"
         );
     }
@@ -78,7 +78,7 @@ fn claims_are_consistent(rig: &Rig) -> Verdict {
     }
     if !rig.claims(C::REGISTER) {
         states_its_facts(rig)?;
-        let answer = rig.try_register(Buffer::map(page_size())?, RegisterFlags::empty())?;
+        let answer = rig.try_register(rig.map(page_size())?, RegisterFlags::empty())?;
         let answer = answer.map(drop).map_err(|error| error.kind());
         ensure!(
             answer == Err(ErrorKind::Unsupported),

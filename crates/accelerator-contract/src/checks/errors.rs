@@ -7,7 +7,7 @@ use accelerator_api::{RegisterFlags, Result, Traits};
 
 use super::register::{cycle, reported};
 use crate::buffer::{Buffer, KIB, MIB, WRITABLE};
-use crate::process::{locked_bytes, lower_memlock_limit, memlock_limit, page_size};
+use crate::process::{locked_bytes, lower_memlock_limit, memlock_limit};
 use crate::rig::Rig;
 use crate::verdict::{Stop, Verdict, ensure};
 
@@ -20,9 +20,12 @@ group! { errors:
 }
 
 /// More than any machine has or can address.
-const IMPOSSIBLE: usize = 1 << 60;
+pub const IMPOSSIBLE: usize = 1 << 60;
 
-fn refused<T>(answer: Result<T>, kinds: &[ErrorKind]) -> Verdict {
+/// The kinds with which a valid registration may be refused.
+pub const CANNOT_PIN: &[ErrorKind] = &[OutOfMemory, InvalidValue, NotPermitted, Unsupported];
+
+pub fn refused<T>(answer: Result<T>, kinds: &[ErrorKind]) -> Verdict {
     let expected = format!("an error whose kind is one of {kinds:?}");
     let Err(error) = answer else {
         return Err(Stop::failed(expected, "the call succeeded"));
@@ -60,10 +63,7 @@ fn leaves_no_trace(rig: &Rig, buffer: Buffer, why_not: &str) -> Verdict {
     if answer.is_ok() {
         return Err(Stop::Unsupported(why_not.into()));
     }
-    refused(
-        answer,
-        &[OutOfMemory, InvalidValue, NotPermitted, Unsupported],
-    )?;
+    refused(answer, CANNOT_PIN)?;
     let left = locked_bytes()?.saturating_sub(before);
     ensure!(
         left == 0,
@@ -74,8 +74,8 @@ fn leaves_no_trace(rig: &Rig, buffer: Buffer, why_not: &str) -> Verdict {
 }
 
 fn inaccessible_page(rig: &Rig) -> Verdict {
-    let page = page_size();
-    let pages = Buffer::map(4 * page)?;
+    let page = rig.unit();
+    let pages = rig.map(4 * page)?;
     cycle(rig, pages)?;
     pages.part(3 * page, page).protect(libc::PROT_NONE)?;
     leaves_no_trace(
@@ -92,10 +92,10 @@ fn memlock_limit_met(rig: &Rig) -> Verdict {
     if !rig.has(Traits::MEMLOCK_APPLIES) {
         return Err(Stop::Unsupported(why_not.into()));
     }
-    let pages = Buffer::map(MIB)?;
-    let small = pages.part(0, page_size());
+    let pages = rig.map(MIB.max(4 * rig.unit()))?;
+    let small = pages.part(0, rig.unit());
     cycle(rig, small)?;
-    lower_memlock_limit(memlock_limit()?.min(locked_bytes()? + MIB / 2))?;
+    lower_memlock_limit(memlock_limit()?.min(locked_bytes()? + pages.len() / 2))?;
     leaves_no_trace(rig, pages, why_not)?;
     cycle(rig, small)
 }

@@ -8,7 +8,7 @@ use std::{io, thread};
 use accelerator_api::{Capabilities, ErrorKind, RegisterFlags};
 
 use super::register::reported;
-use crate::buffer::{Buffer, KIB, MIB};
+use crate::buffer::{KIB, MIB};
 use crate::process::{locked_bytes, resident_bytes, threads_and_files};
 use crate::rig::{Held, Rig};
 use crate::verdict::{Stop, Verdict, ensure};
@@ -60,7 +60,7 @@ fn memory_returns(round: impl Fn() -> Verdict) -> Verdict {
 
 fn registrations(rig: &Rig) -> Verdict {
     stays_level(("locked bytes", locked_bytes), 0, || {
-        let pinned = rig.register(Buffer::map(64 * KIB)?)?;
+        let pinned = rig.register(rig.map(64 * KIB)?)?;
         rig.unregister(pinned)?;
         reported(rig, pinned, false)
     })

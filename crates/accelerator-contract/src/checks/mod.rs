@@ -23,10 +23,16 @@ macro_rules! group {
 mod copy;
 mod driver;
 mod errors;
+mod fork;
+mod huge;
 mod leaks;
 mod memory;
+mod model;
 mod order;
 mod register;
+
+pub(crate) use errors::{IMPOSSIBLE, refused};
+pub(crate) use register::{lies_at, reported};
 
 /// One promise of a driver, and the code that holds it to that promise.
 #[derive(Debug)]
@@ -88,6 +94,8 @@ pub fn checks() -> impl Iterator<Item = &'static Check> {
         order::CHECKS,
         errors::CHECKS,
         leaks::CHECKS,
+        huge::CHECKS,
+        model::CHECKS,
     ];
     groups.into_iter().flatten()
 }
@@ -97,7 +105,10 @@ pub(crate) fn list(capabilities: Capabilities) -> String {
 }
 
 /// Runs `work` on `count` new threads at once, giving each its number.
-fn on_threads<T: Send>(count: usize, work: impl Fn(usize) -> Verdict<T> + Sync) -> Verdict<Vec<T>> {
+pub(crate) fn on_threads<T: Send>(
+    count: usize,
+    work: impl Fn(usize) -> Verdict<T> + Sync,
+) -> Verdict<Vec<T>> {
     let (start, work) = (&std::sync::Barrier::new(count), &work);
     thread::scope(|scope| {
         let spawn = |number| {
@@ -115,8 +126,9 @@ fn on_threads<T: Send>(count: usize, work: impl Fn(usize) -> Verdict<T> + Sync) 
 }
 
 /// Runs `work` on a thread that has never called the driver, and that then ends.
-fn on_new_thread<T: Send>(work: impl Fn() -> Verdict<T> + Sync) -> Verdict<T> {
-    Ok(on_threads(1, |_| work())?.remove(0))
+pub(crate) fn on_new_thread<T: Send>(work: impl FnOnce() -> Verdict<T> + Send) -> Verdict<T> {
+    let ended = thread::scope(|scope| scope.spawn(work).join());
+    ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 #[cfg(test)]

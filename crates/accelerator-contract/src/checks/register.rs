@@ -1,10 +1,11 @@
-//! Registering and unregistering. Only `large` pins more than 4 MiB at once.
+//! Registering and unregistering. At an alignment up to a page, only `large` pins more than 4 MiB.
 
 use accelerator_api::{Capabilities, RegisterFlags, Traits};
 
+use super::fork::fork;
 use super::{on_new_thread, on_threads};
 use crate::buffer::{Buffer, KIB, MIB, disjoint};
-use crate::process::{locked_bytes, memlock_limit, page_size};
+use crate::process::{locked_bytes, page_size};
 use crate::rig::Rig;
 use crate::verdict::{Stop, Verdict, ensure};
 
@@ -23,6 +24,7 @@ group! { register:
     read_only [REGISTER READ_ONLY] "Memory that is not writable can be registered as read-only, and uploaded.",
     portable [REGISTER] "A portable registration serves every device of the driver.",
     query [QUERY] "Only the bytes of a live registration are reported as registered.",
+    fork [REGISTER] "A fork leaves the parent's registered memory as it was. The report says what the child sees.",
     device_pointers [DEVICE_POINTERS] "Mapped ranges have device addresses that are stable, contiguous and apart.",
 }
 
@@ -39,6 +41,17 @@ pub fn reported(rig: &Rig, buffer: Buffer, registered: bool) -> Verdict {
             );
         }
     }
+    Ok(())
+}
+
+/// Fails unless the device finds `part` at `offset` from the device address `start`.
+pub fn lies_at(rig: &Rig, part: Buffer, start: u64, offset: usize) -> Verdict {
+    let found = rig.device_pointer(part)?;
+    ensure!(
+        found.wrapping_sub(start) == offset as u64,
+        format!("byte {offset} lies that far after {start:#x}"),
+        "it is at {found:#x}"
+    );
     Ok(())
 }
 
@@ -64,7 +77,7 @@ fn locked(rig: &Rig, before: usize, len: usize) -> Verdict {
 
 fn takes_effect(rig: &Rig) -> Verdict {
     let before = locked_bytes()?;
-    let pinned = rig.register(Buffer::map(256 * KIB)?)?;
+    let pinned = rig.register(rig.map(256 * KIB)?)?;
     reported(rig, pinned, true)?;
     locked(rig, before, pinned.len())?;
     let seen = rig.claims(Capabilities::QUERY) || locked_bytes()? >= before + pinned.len();
@@ -74,24 +87,24 @@ fn takes_effect(rig: &Rig) -> Verdict {
 }
 
 fn keeps_contents(rig: &Rig) -> Verdict {
-    let pinned = rig.register(Buffer::map(256 * KIB)?.fill(1))?;
+    let pinned = rig.register(rig.map(256 * KIB)?.fill(1))?;
     pinned.holds_pattern(1, "registering leaves the contents alone")?;
     rig.unregister(pinned.fill(2))?;
     pinned.holds_pattern(2, "unregistering leaves the contents alone")
 }
 
 fn sizes(rig: &Rig) -> Verdict {
-    let (page, info) = (page_size(), rig.info());
+    let (page, info) = (rig.unit(), rig.info());
     let lengths = [1, 2, 63, page - 1, page, page + 1, 3 * page + 5, MIB + 1];
     (lengths.into_iter())
         .map(|len| len.next_multiple_of(info.alignment))
         .filter(|&len| info.max_registration.is_none_or(|most| len <= most))
-        .try_for_each(|len| cycle(rig, Buffer::map(len)?))
+        .try_for_each(|len| cycle(rig, rig.map(len)?))
 }
 
 fn alignments(rig: &Rig) -> Verdict {
-    let (page, unit) = (page_size(), rig.info().alignment);
-    let pages = Buffer::map(8 * page)?;
+    let (page, unit) = (rig.unit(), rig.info().alignment);
+    let pages = rig.map(8 * page)?;
     for offset in [unit, 3 * unit, page - unit, page + unit] {
         cycle(rig, pages.part(offset, unit))?;
         cycle(rig, pages.part(offset, page + unit))?;
@@ -100,27 +113,24 @@ fn alignments(rig: &Rig) -> Verdict {
 }
 
 fn large(rig: &Rig) -> Verdict {
-    let page = page_size();
-    let mut len = (64 * MIB).min(rig.info().max_registration.unwrap_or(usize::MAX));
-    if rig.has(Traits::MEMLOCK_APPLIES) {
-        len = len.min(memlock_limit()?.saturating_sub(locked_bytes()?) / 4 * 3);
-    }
+    let page = rig.unit();
+    let len = (64 * MIB).min(rig.info().max_registration.unwrap_or(usize::MAX));
+    let len = len.min(rig.bytes_left()?);
     let (len, before) = ((len / page * page).max(page), locked_bytes()?);
-    let pinned = rig.register(Buffer::map(len)?)?;
+    let pinned = rig.register(rig.map(len)?)?;
     reported(rig, pinned, true)?;
     locked(rig, before, len)?;
     rig.copies_reach(pinned.part(len - page, page))
 }
 
 fn many_ranges(rig: &Rig) -> Verdict {
-    let page = page_size();
-    let count = (4 * MIB / page).min(512);
-    let pages = Buffer::map(2 * count * page)?;
-    let register = |index| rig.register(pages.part(2 * index * page, page));
+    let page = rig.unit();
+    let count = (4 * MIB / page).min(512).min(rig.registrations_left());
+    let register = |_| rig.register(rig.map(page)?);
     let pinned = (0..count).map(register).collect::<Verdict<Vec<_>>>()?;
-    // The count is a power of two, so an odd stride visits every range once.
+    // The stride is a prime above the count, so it visits every range once.
     for step in 0..count {
-        let buffer = pinned[step * 37 % count];
+        let buffer = pinned[step * 541 % count];
         reported(rig, buffer, true)?;
         if step % 128 == 0 {
             rig.copies_reach(buffer)?;
@@ -132,9 +142,13 @@ fn many_ranges(rig: &Rig) -> Verdict {
 }
 
 fn neighbours(rig: &Rig) -> Verdict {
-    let page = page_size();
+    if rig.has(Traits::NO_SPLIT) {
+        let reason = "the device's buffers must not be split";
+        return Err(Stop::Unsupported(reason.into()));
+    }
+    let page = rig.unit();
     for len in [page, rig.info().alignment.max(64)] {
-        let (pages, before) = (Buffer::map(3 * page)?, locked_bytes()?);
+        let (pages, before) = (rig.map(3 * page)?, locked_bytes()?);
         let register = |index| rig.register(pages.part(index * len, len));
         let (left, middle, right) = (register(0)?, register(1)?, register(2)?);
         rig.unregister(middle)?;
@@ -149,18 +163,18 @@ fn neighbours(rig: &Rig) -> Verdict {
 }
 
 fn again(rig: &Rig) -> Verdict {
-    let page = page_size();
-    let pages = Buffer::map(4 * page)?;
+    let page = rig.unit();
+    let pages = rig.map(4 * page)?;
     [(0, 2), (0, 2), (0, 4), (1, 2), (0, 1), (0, 2)]
         .into_iter()
         .try_for_each(|(first, count)| cycle(rig, pages.part(first * page, count * page)))
 }
 
 fn remapped(rig: &Rig) -> Verdict {
-    let (pages, back) = (Buffer::map(64 * KIB)?, rig.pinned(64 * KIB)?);
+    let (pages, back) = (rig.map(64 * KIB)?, Buffer::map(64 * KIB)?);
     for seed in 0..3 {
         let pinned = rig.register(pages.remap()?.fill(seed))?;
-        rig.round_trip(pinned, back)?;
+        rig.round_trip(pinned.part(0, back.len()), back)?;
         back.holds_pattern(seed, "an upload reads the pages that are mapped now")?;
         rig.unregister(pinned)?;
     }
@@ -168,7 +182,7 @@ fn remapped(rig: &Rig) -> Verdict {
 }
 
 fn any_thread(rig: &Rig) -> Verdict {
-    let pinned = on_new_thread(|| rig.register(Buffer::map(64 * KIB)?))?;
+    let pinned = on_new_thread(|| rig.register(rig.map(64 * KIB)?))?;
     on_new_thread(|| reported(rig, pinned, true))?;
     on_new_thread(|| rig.copies_reach(pinned))?;
     on_new_thread(|| Ok(rig.unregister(pinned)?))?;
@@ -176,11 +190,14 @@ fn any_thread(rig: &Rig) -> Verdict {
 }
 
 fn concurrently(rig: &Rig) -> Verdict {
-    const THREADS: usize = 8;
-    let page = page_size();
-    let pages = Buffer::map(THREADS * page)?;
-    on_threads(THREADS, |number| {
-        let mine = pages.part(number * page, page).fill(number);
+    let page = rig.unit();
+    let threads = (4 * MIB / page).min(8).min(rig.registrations_left());
+    let pages = rig.map(threads * page)?;
+    on_threads(threads, |number| {
+        let mine = match rig.has(Traits::NO_SPLIT) {
+            true => rig.map(page)?.fill(number),
+            false => pages.part(number * page, page).fill(number),
+        };
         for _ in 0..50 {
             let pinned = rig.register(mine)?;
             reported(rig, pinned, true)?;
@@ -193,7 +210,7 @@ fn concurrently(rig: &Rig) -> Verdict {
 }
 
 fn read_only(rig: &Rig) -> Verdict {
-    let pages = Buffer::map(64 * KIB)?.fill(1);
+    let pages = rig.map(64 * KIB)?.fill(1);
     pages.protect(libc::PROT_READ)?;
     let pinned = rig.register_as(pages, RegisterFlags::READ_ONLY)?;
     reported(rig, pinned, true)?;
@@ -210,7 +227,7 @@ fn portable(rig: &Rig) -> Verdict {
         let reason = "the device's registrations are not portable";
         return Err(Stop::Unsupported(reason.into()));
     }
-    let pinned = rig.register_as(Buffer::map(64 * KIB)?, RegisterFlags::PORTABLE)?;
+    let pinned = rig.register_as(rig.map(64 * KIB)?, RegisterFlags::PORTABLE)?;
     let (count, own) = (rig.driver.device_count()?, rig.device.ordinal());
     // One other device shows it, and spares the rest a context.
     let other = Rig::open(&rig.driver, (own + 1) % count.max(1))?;
@@ -221,8 +238,8 @@ fn portable(rig: &Rig) -> Verdict {
 }
 
 fn query(rig: &Rig) -> Verdict {
-    let page = page_size();
-    let pages = Buffer::map(5 * page)?.fill(1);
+    let page = rig.unit();
+    let pages = rig.map(5 * page)?.fill(1);
     reported(rig, pages, false)?;
     if rig.claims(Capabilities::REGISTER) {
         let pinned = rig.register(pages.part(page, 3 * page))?;
@@ -237,8 +254,8 @@ fn query(rig: &Rig) -> Verdict {
 fn device_pointers(rig: &Rig) -> Verdict {
     let (page, mut mapped) = (page_size(), Vec::new());
     for _ in 0..2 {
-        if rig.claims(Capabilities::REGISTER) {
-            mapped.push(rig.register_as(Buffer::map(2 * page)?, RegisterFlags::MAPPED)?);
+        if rig.claims(Capabilities::REGISTER) && rig.registrations_left() > 0 {
+            mapped.push(rig.register_as(rig.map(2 * page)?, RegisterFlags::MAPPED)?);
         }
         if rig.claims(Capabilities::HOST_ALLOC) {
             mapped.push(rig.alloc_host(2 * page, RegisterFlags::MAPPED)?);
@@ -254,12 +271,7 @@ fn device_pointers(rig: &Rig) -> Verdict {
         let start = rig.device_pointer(buffer)?;
         ensure!(start != 0, "a device address", "it is null");
         for offset in [0, page + 8] {
-            let found = rig.device_pointer(buffer.part(offset, 8))?;
-            ensure!(
-                found.wrapping_sub(start) == offset as u64,
-                format!("byte {offset} lies that far after {start:#x}"),
-                "it is at {found:#x}"
-            );
+            lies_at(rig, buffer.part(offset, 8), start, offset)?;
         }
         rig.copies_reach(buffer)?;
         addresses.push((start, buffer.len()));

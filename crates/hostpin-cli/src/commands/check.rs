@@ -33,10 +33,16 @@ pub(crate) struct Args {
     /// Also write the results to this file as JUnit XML
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
-    /// How long one check may take
+    /// How long one check, or one random program, may take
     #[arg(long, value_name = "SECONDS", default_value_t = 60)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     time_limit: u32,
+    /// The seed of the random programs [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// How many random programs to run [default: 128]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    programs: Option<u64>,
 }
 
 #[derive(Debug, clap::Args)]
@@ -71,6 +77,8 @@ pub(crate) fn run(args: Args, output: &Output, this_program: &[OsString]) -> Res
     let suite = Suite::new(driver, device)
         .require(args.require.into_iter().collect())
         .time_limit(Duration::from_secs(args.time_limit.into()));
+    let suite = args.seed.into_iter().fold(suite, Suite::seed);
+    let suite = args.programs.into_iter().fold(suite, Suite::programs);
     let progress = crate::output::spinner();
     let report = args
         .filter

@@ -10,7 +10,8 @@ use crate::{hostpin, report, stderr};
 #[test]
 fn the_counts_agree_in_json_and_junit() {
     let xml = tempfile::NamedTempFile::new().unwrap();
-    let mut command = hostpin(&["check", "--require", "register,Copies", "--junit"]);
+    let mut command = hostpin(&["check", "--programs", "1"]);
+    command.args(["--require", "register,Copies", "--junit"]);
     let (json, _) = report(command.arg(xml.path()), 0);
     assert!(
         json["passed"].as_u64() > Some(30) && json["unsupported"].as_u64() > Some(0),
@@ -21,6 +22,22 @@ fn the_counts_agree_in_json_and_junit() {
         json["unsupported"]
     );
     assert!(fs::read_to_string(xml).unwrap().contains(&counts));
+}
+
+#[test]
+fn the_seed_and_the_number_of_programs_can_be_chosen() {
+    let arguments = [
+        "check",
+        "--filter",
+        "model",
+        "--seed",
+        "9",
+        "--programs",
+        "2",
+    ];
+    let (json, _) = report(&mut hostpin(&arguments), 0);
+    let note = json["notes"][0].as_str().unwrap();
+    assert!(note.starts_with("seed 9 gave 2 programs"), "{note}");
 }
 
 #[test]

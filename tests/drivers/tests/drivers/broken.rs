@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use accelerator_api::Capabilities;
-use accelerator_contract::{Outcome, checks};
+use accelerator_contract::{Outcome, Report, Suite, checks};
 
 use crate::{model, outcome, run_model};
 
 #[test]
 fn every_check_is_passed_by_a_sound_driver() {
-    let reports = ["", "locks", "threads"].map(|variant| run_model(variant, model()));
+    let reports = [run_model("threads", model()), run_quickly("locks")];
     for report in &reports {
         assert!(report.is_success(), "{report}");
     }
@@ -20,11 +20,26 @@ fn every_check_is_passed_by_a_sound_driver() {
     }
 }
 
+/// Runs all the checks but `huge::copy`, with one random program of each kind.
+fn run_quickly(variant: &str) -> Report {
+    let names = checks()
+        .map(|check| check.name())
+        .filter(|&name| name != "huge::copy");
+    run_model(variant, names.fold(model().programs(14), Suite::filter))
+}
+
+/// The model panics if it is taken past a limit that it states.
 #[test]
-fn a_small_limit_on_registrations_is_respected() {
-    let report = run_model("small-limit", model());
-    assert!(report.is_success(), "{report}");
-    assert_eq!(report.verified(), Capabilities::all());
+fn a_devices_limits_are_respected() {
+    for variant in [
+        "small-limit",
+        "few-registrations,no-split",
+        "coarse-alignment",
+    ] {
+        let report = run_quickly(variant);
+        assert!(report.is_success(), "{variant}: {report}");
+        assert_eq!(report.verified(), Capabilities::all());
+    }
 }
 
 #[track_caller]
@@ -91,6 +106,10 @@ caught! {
     failure_stays_locked + "locks": "errors::inaccessible_page", "stay locked";
     unregister_leaks: "leaks::registrations", "is_registered is false";
     free_leaks: "leaks::device_memory", "resident bytes";
+    length_cut_to_32_bits: "huge::copy", "Download of 4301258747 bytes";
+    host_offset_cut_to_32_bits: "huge::registration", "an upload reads";
+    registered_length_cut_to_32_bits: "huge::registration", "is_registered is true";
+    batch_count_cut_to_16_bits: "huge::batch", "each of 66000 entries";
     stream_leaks_a_thread: "leaks::streams_and_events", "threads and open files";
 }
 

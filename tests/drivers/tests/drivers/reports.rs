@@ -55,6 +55,49 @@ fn a_drivers_text_stays_text_in_every_format() {
 }
 
 #[test]
+fn what_a_driver_prints_during_a_passing_check_is_shown() {
+    let report = run_model("complains", model().filter("register::takes_effect"));
+    let text = report.to_string();
+    assert!(report.is_success() && !text.contains('\u{1b}'), "{text}");
+    assert!(
+        text.contains("register::takes_effect\n    output:   <b a="),
+        "{text}"
+    );
+    let xml = report.to_junit();
+    let xml = roxmltree::Document::parse(&xml).unwrap();
+    let output = xml.descendants().find(|it| it.has_tag_name("system-out"));
+    assert!(output.unwrap().text().unwrap().contains("<b a=\"1\">&amp;"));
+}
+
+#[test]
+fn the_report_says_what_a_forked_child_sees() {
+    for (fault, note) in [
+        (
+            "",
+            "in registered memory, a forked child sees the bytes from before the fork",
+        ),
+        (
+            "child-sees-zeros",
+            "in registered memory, a forked child sees zeros",
+        ),
+        (
+            "child-loses-pages",
+            "in registered memory, a forked child does not have the pages",
+        ),
+        (
+            "child-loses-pages",
+            "once it is unregistered, a forked child does not have the pages",
+        ),
+    ] {
+        let report = run_model(fault, model().filter("register::fork"));
+        assert!(report.is_success(), "{report}");
+        for text in [report.to_string(), report.to_json(), report.to_junit()] {
+            assert!(text.contains(note), "{text}");
+        }
+    }
+}
+
+#[test]
 fn a_required_capability_fails_the_run_only_if_it_is_unsupported() {
     let suite = model().filter("register::query");
     let report = run_model("locks", suite.clone());
