@@ -71,6 +71,38 @@ fn every_simulator_registers_and_verifies_and_is_called_a_simulator() {
 }
 
 #[test]
+fn musa_and_maca_say_why_they_are_absent_and_give_way_to_a_built_in_driver() {
+    for vendor in [Vendor::Musa, Vendor::Maca] {
+        let (name, folder) = (vendor.driver(), tempfile::tempdir().unwrap());
+        let file = plugin(name);
+        fs::copy(&file, folder.path().join(file.file_name().unwrap())).unwrap();
+        let with_plugin = |mut command: Command| {
+            command.env("HOSTPIN_DRIVER_PATH", folder.path());
+            command
+        };
+
+        let mut doctor = with_plugin(bare(&["doctor"]));
+        let (found, _) = report(doctor.env(vendor.variable(), "/absent/library.so"), 0);
+        let mut drivers = found["drivers"].as_array().unwrap().iter();
+        let reason = drivers.find(|it| it["name"] == name).unwrap()["reason"].to_string();
+        assert!(
+            reason.contains("/absent/library.so: no such file"),
+            "{reason}"
+        );
+
+        let mut roundtrip = with_plugin(small_roundtrip());
+        let json = verified(roundtrip.simulator(vendor));
+        assert!(
+            json["driver"] == name && json["state"] == "registered",
+            "{json}"
+        );
+        let mut beside = with_plugin(small_roundtrip());
+        beside.simulator(vendor).simulator(Vendor::Rocm);
+        assert_eq!(verified(&mut beside)["driver"], "rocm");
+    }
+}
+
+#[test]
 fn the_automatic_choice_is_supa_then_cuda_then_rocm_then_host_without_noise() {
     let present = [Vendor::Supa, Vendor::Cuda, Vendor::Rocm];
     for (absent, expected) in ["supa", "cuda", "rocm", "host"].into_iter().enumerate() {

@@ -362,6 +362,13 @@ def test_install_refuses_with_the_reason_and_changes_nothing(stock, monkeypatch)
         install()
 
 
+def test_metaxs_pytorch_needs_its_own_driver_although_it_says_cuda(monkeypatch):
+    monkeypatch.setattr(torch.version, "maca", "3.8.1.0", raising=False)
+    set_accelerator(SimulatedDevice("cuda"))
+    with pytest.raises(hostpin.UnknownDriverError, match="no driver is called maca"):
+        install()
+
+
 def test_installing_again_and_uninstalling_keep_earlier_tensors(stock):
     install()
     pinned = get_accelerator().pin_memory(torch.ones(4))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .._cuda_builds import cuda_driver
 from .._errors import UnavailableError, UnknownDriverError
 from .._native import Accelerator, drivers
 
@@ -69,9 +70,4 @@ def _driver_for(stock: Any) -> str:
     name: str = stock.device_name()
     if name == "cpu":
         return "host"
-    if name != "cuda":
-        return name
-    # Biren's plugin and PyTorch's ROCm build both call themselves CUDA.
-    if hasattr(torch, "supa") and torch.supa.is_available():
-        return "supa"
-    return "rocm" if torch.version.hip else "cuda"
+    return cuda_driver() if name == "cuda" else name

@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from .._cuda_builds import cuda_driver
 from .._errors import UnsupportedError
 from .._native import Accelerator, Stream, drivers
 
@@ -23,11 +24,8 @@ def accelerator_type() -> str | None:
 @functools.cache
 def driver_for(kind: str) -> str | None:
     """The driver that knows the streams and addresses of PyTorch's devices of this type."""
-    # Biren's plugin and PyTorch's ROCm build both call themselves CUDA.
-    if kind == "cuda" and hasattr(torch, "supa") and torch.supa.is_available():
-        return "supa"
-    if kind == "cuda" and torch.version.hip:
-        return "rocm"
+    if kind == "cuda" and cuda_driver() != "cuda":
+        return cuda_driver()
     if any(driver.name == kind for driver in drivers()):
         return kind
     named = os.environ.get("HOSTPIN_DRIVER", "").partition(":")[0].strip().lower()
