@@ -1,15 +1,15 @@
 //! Choosing a device, asking about it, and the raw pair.
 
 use std::ffi::{CString, c_char, c_void};
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
 use hostpin::{Accelerator, DriverInfo, PinState, Reason};
+use parking_lot::Mutex;
 
 use crate::args::{self, Prefixed};
-use crate::handles::lock;
 use crate::options::{hostpin_pin_options, pin_options};
 use crate::pool::hostpin_pool;
-use crate::status::{Result, enter, hostpin_status, watch_for_forks};
+use crate::status::{Result, enter, hostpin_status};
 
 /// One device of one driver. It stays open until the process ends, and is never released.
 #[derive(Debug)]
@@ -96,8 +96,7 @@ pub(crate) unsafe fn opened(
 /// A device has one handle, however often it is opened.
 fn handle_of(inner: Accelerator) -> *mut hostpin_accelerator {
     static OPENED: Mutex<Vec<&'static hostpin_accelerator>> = Mutex::new(Vec::new());
-    watch_for_forks();
-    let mut opened = lock(&OPENED);
+    let mut opened = OPENED.lock();
     let known = opened.iter().copied().find(|known| known.inner == inner);
     let handle = known.unwrap_or_else(|| {
         let new = Box::leak(Box::new(hostpin_accelerator {

@@ -4,13 +4,13 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::Mutex;
 
 use hostpin::{DeviceBuffer, DeviceMemory, Stream};
+use parking_lot::Mutex;
 
 use crate::accelerator::{hostpin_accelerator, opened};
 use crate::args;
-use crate::handles::{fresh, lock, released};
+use crate::handles::{fresh, released};
 use crate::status::{Failure, HOSTPIN_ERROR_UNSUPPORTED, Result, enter, hostpin_status};
 
 /// A live stream of the device: the vendor's own handle, such as a `cudaStream_t`, with NULL for
@@ -33,7 +33,7 @@ pub(crate) unsafe fn stream_of(
     stream: hostpin_stream,
 ) -> Result<Stream> {
     let handle = stream.expose_provenance() as u64;
-    let ours = lock(&STREAMS).get(&key(accelerator, handle)).cloned();
+    let ours = STREAMS.lock().get(&key(accelerator, handle)).cloned();
     // SAFETY: the caller's promise is the same.
     Ok(ours.map_or_else(|| unsafe { accelerator.inner.borrow_stream(handle) }, Ok)?)
 }
@@ -52,7 +52,9 @@ pub unsafe extern "C" fn hostpin_stream_create(
             let raw = stream.raw_handle();
             let handle: hostpin_stream =
                 raw.map_or_else(fresh, |raw| ptr::with_exposed_provenance_mut(raw as usize));
-            lock(&STREAMS).insert(key(accelerator, handle.addr() as u64), stream);
+            STREAMS
+                .lock()
+                .insert(key(accelerator, handle.addr() as u64), stream);
             Ok(handle)
         })
     }
@@ -67,7 +69,7 @@ pub unsafe extern "C" fn hostpin_stream_release(
     enter(|| {
         // SAFETY: the crate's contract.
         let key = key(unsafe { opened(accelerator) }?, stream.addr() as u64);
-        let stream = lock(&STREAMS).remove(&key);
+        let stream = STREAMS.lock().remove(&key);
         stream.map(drop).ok_or_else(|| released("stream"))
     })
 }
@@ -102,7 +104,7 @@ pub unsafe extern "C" fn hostpin_device_alloc(
             let message = format_args!("the memory of {} has no addresses", accelerator.inner);
             Failure::new(HOSTPIN_ERROR_UNSUPPORTED, message)
         })?;
-        lock(&MEMORY).insert(key(accelerator, *out), memory);
+        MEMORY.lock().insert(key(accelerator, *out), memory);
         Ok(())
     })
 }
@@ -116,7 +118,7 @@ pub unsafe extern "C" fn hostpin_device_free(
     enter(|| {
         // SAFETY: the crate's contract.
         let key = key(unsafe { opened(accelerator) }?, address);
-        let memory = lock(&MEMORY).remove(&key);
+        let memory = MEMORY.lock().remove(&key);
         memory.map(drop).ok_or_else(|| released("device memory"))
     })
 }

@@ -2,16 +2,15 @@
 
 use std::ffi::c_void;
 
-use hostpin::Fence;
+use hostpin::{Fence, bindings};
 
 use crate::accelerator::{hostpin_accelerator, opened};
 use crate::args::{self, Context};
-use crate::blocks::{block_at, unknown};
+use crate::blocks::unknown;
 use crate::device::{hostpin_stream, stream_of};
-use crate::region::region_at;
 use crate::status::{Result, enter, hostpin_status};
 
-/// Says whether some work has ended, and `false` if it cannot tell. It must not block or call
+/// Says whether some work has ended, and `false` if it cannot tell. It must not block, and may call
 /// hostpin. Any thread that allocates, trims or reads statistics may call it.
 pub type hostpin_fence_callback = Option<unsafe extern "C" fn(context: *mut c_void) -> bool>;
 
@@ -48,17 +47,13 @@ impl Drop for Owned {
 
 /// Makes the fence only if there is something to keep.
 fn keep<F: Fence>(address: *const c_void, fence: impl FnOnce() -> F) -> Result {
-    match block_at(address) {
-        Some(block) => block.keep_until(fence()),
-        None => {
-            let region = region_at(address).ok_or_else(|| unknown(address, "block or region"))?;
-            region.keep_until(fence());
-        }
+    match bindings::keep_until(address.addr(), fence) {
+        true => Ok(()),
+        false => Err(unknown(address, "block or region")),
     }
-    Ok(())
 }
 
-/// Keeps the block or region that `address` is anywhere inside from being reused or unpinned,
+/// Keeps every block and region that `address` is anywhere inside from being reused or unpinned,
 /// once it is freed, until the work now in `stream` has ended.
 ///
 /// Call it just after queueing a copy or kernel of your own, on the same thread: the event is

@@ -4,15 +4,11 @@
 use std::collections::BTreeMap;
 use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use parking_lot::Mutex;
 
 use crate::args::null;
 use crate::status::{Failure, HOSTPIN_ERROR_NOT_FOUND, Result};
-
-/// Locks `mutex`. Nothing is left half done under this crate's locks, so poison means nothing.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// A pointer that is not null, and was never given out before.
 pub(crate) fn fresh<H>() -> *mut H {
@@ -40,12 +36,12 @@ impl<T> Handles<T> {
 
     /// Files `value` under a handle that is fresh or has been taken.
     pub(crate) fn put<H>(&self, handle: *mut H, value: T) -> *mut H {
-        lock(&self.live).insert(handle.addr(), value);
+        self.live.lock().insert(handle.addr(), value);
         handle
     }
 
     pub(crate) fn take<H>(&self, handle: *mut H) -> Result<T> {
-        let value = lock(&self.live).remove(&handle.addr());
+        let value = self.live.lock().remove(&handle.addr());
         value.ok_or_else(|| self.missing(handle))
     }
 
@@ -59,12 +55,7 @@ impl<T> Handles<T> {
 
 impl<T: Clone> Handles<T> {
     pub(crate) fn get<H>(&self, handle: *mut H) -> Result<T> {
-        let value = lock(&self.live).get(&handle.addr()).cloned();
+        let value = self.live.lock().get(&handle.addr()).cloned();
         value.ok_or_else(|| self.missing(handle))
-    }
-
-    pub(crate) fn find(&self, wanted: impl Fn(&T) -> bool) -> Option<T> {
-        let live = lock(&self.live);
-        live.values().find(|value| wanted(value)).cloned()
     }
 }

@@ -19,7 +19,6 @@ mod blocks;
 mod device;
 mod fence;
 mod handles;
-mod index;
 mod logging;
 mod options;
 mod pool;

@@ -4,10 +4,11 @@ use std::cell::Cell;
 use std::ffi::{CString, c_char, c_void};
 use std::sync::{OnceLock, PoisonError, RwLock};
 
+use hostpin::bindings::is_forked;
 use log::{LevelFilter, Log, Metadata, Record};
 
 use crate::args::Context;
-use crate::status::{Failure, HOSTPIN_ERROR_IN_USE, enter, hostpin_status, is_forked};
+use crate::status::{Failure, HOSTPIN_ERROR_IN_USE, enter, hostpin_status};
 
 /// How much a message matters.
 pub type hostpin_log_level = u32;

@@ -1,14 +1,14 @@
 //! Pools. Allocating reads a pool's handle and writes nothing to it, so threads do not contend.
 
 use std::ptr;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use hostpin::Pool;
+use parking_lot::Mutex;
 
 use crate::accelerator::{hostpin_accelerator, opened};
 use crate::args;
-use crate::handles::{lock, released};
+use crate::handles::released;
 use crate::options::{hostpin_pool_options, pool_options};
 use crate::status::{Failure, Result, enter, hostpin_status};
 
@@ -26,7 +26,7 @@ fn new_handle(pool: Pool, is_default: bool) -> &'static hostpin_pool {
     static ALL: Mutex<Vec<&'static hostpin_pool>> = Mutex::new(Vec::new());
     let inner = AtomicPtr::new(Box::into_raw(Box::new(pool)));
     let handle = Box::leak(Box::new(hostpin_pool { inner, is_default }));
-    lock(&ALL).push(handle);
+    ALL.lock().push(handle);
     handle
 }
 

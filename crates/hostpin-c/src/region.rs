@@ -96,10 +96,6 @@ unsafe impl Prefixed for hostpin_region_info {}
 
 static REGIONS: Handles<Arc<Region>> = Handles::new("region");
 
-pub(crate) fn region_at(address: *const c_void) -> Option<Arc<Region>> {
-    REGIONS.find(|region| address.addr().wrapping_sub(region.as_ptr().addr()) < region.len())
-}
-
 unsafe fn read_backing(given: *const hostpin_backing) -> Result<Backing> {
     if given.is_null() {
         return Err(args::null("backing"));

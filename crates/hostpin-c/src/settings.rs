@@ -1,10 +1,10 @@
 //! The settings, as the text that `HOSTPIN_CONF` holds.
 
 use std::ffi::c_char;
-use std::sync::Mutex;
+
+use parking_lot::Mutex;
 
 use crate::args;
-use crate::handles::lock;
 use crate::status::{enter, hostpin_status};
 
 /// Changes the settings that `text` names, as in `HOSTPIN_CONF`: `pin:require,budget:2GiB`. If any
@@ -16,7 +16,7 @@ pub unsafe extern "C" fn hostpin_configure(text: *const c_char) -> hostpin_statu
     enter(|| {
         // SAFETY: the crate's contract.
         let text = unsafe { args::text(text, "text") }?;
-        let _changing = lock(&CHANGING);
+        let _changing = CHANGING.lock();
         let mut config = hostpin::config()?;
         config.apply(text)?;
         Ok(hostpin::configure(config)?)

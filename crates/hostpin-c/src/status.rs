@@ -5,9 +5,8 @@ use std::any::Any;
 use std::cell::Cell;
 use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Once;
-use std::sync::atomic::{AtomicBool, Ordering};
 
+use hostpin::bindings::is_forked;
 use hostpin::{Error, ErrorKind};
 
 /// `HOSTPIN_OK`, or what went wrong. A later library may add errors.
@@ -56,8 +55,6 @@ const MESSAGE_BYTES: usize = 2048;
 
 // It has no destructor, so it still works in those of a thread that is ending.
 thread_local!(static MESSAGE: Cell<[u8; MESSAGE_BYTES]> = const { Cell::new([0; MESSAGE_BYTES]) });
-
-static FORKED: AtomicBool = AtomicBool::new(false);
 
 pub(crate) type Result<T = ()> = std::result::Result<T, Failure>;
 
@@ -130,6 +127,7 @@ impl From<Error> for Failure {
 /// Runs the body of an entry point.
 #[inline(always)]
 pub(crate) fn enter(body: impl FnOnce() -> Result) -> hostpin_status {
+    // A child inherits the locks as they were, with nobody to release them.
     if is_forked() {
         let message = "hostpin cannot be used in a process forked after a device was opened; \
                        use it in the parent, or start the child with exec";
@@ -137,21 +135,6 @@ pub(crate) fn enter(body: impl FnOnce() -> Result) -> hostpin_status {
     }
     let run = || body().map_or_else(Failure::report, |()| HOSTPIN_OK);
     catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|why| Failure::panicked(why).report())
-}
-
-/// A child inherits this crate's locks as they were, with nobody to release them.
-#[inline]
-pub(crate) fn is_forked() -> bool {
-    FORKED.load(Ordering::Relaxed)
-}
-
-pub(crate) fn watch_for_forks() {
-    extern "C" fn in_child() {
-        FORKED.store(true, Ordering::Relaxed);
-    }
-    static HOOK: Once = Once::new();
-    // SAFETY: the hook only stores to an atomic, which is allowed in a child.
-    HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
 }
 
 /// What this thread's latest failed call tried, why it failed and what to do. It is never NULL,

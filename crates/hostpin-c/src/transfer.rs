@@ -2,16 +2,17 @@
 
 use std::ffi::c_void;
 use std::slice;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use hostpin::{BorrowedDevice, BorrowedHost, Failed, Part, Stream, Transfer};
+use hostpin::bindings::{self, Direction};
+use hostpin::{BorrowedDevice, Failed, Part, Transfer};
+use parking_lot::Mutex;
 
 use crate::accelerator::{hostpin_accelerator, opened};
 use crate::args;
 use crate::blocks::check_range;
 use crate::device::{hostpin_stream, stream_of};
-use crate::handles::{Handles, fresh, lock, released};
-use crate::region::region_at;
+use crate::handles::{Handles, fresh, released};
 use crate::status::{Failure, Result, enter, hostpin_status};
 
 /// A copy that may not have ended. End its handle with `hostpin_transfer_wait` or
@@ -33,36 +34,14 @@ pub struct hostpin_part {
     pub len: usize,
 }
 
-enum Copying {
-    Up(Transfer<(BorrowedHost, BorrowedDevice)>),
-    Down(Transfer<(BorrowedDevice, BorrowedHost)>),
-    /// The driver failed, and the copy's end is not confirmed.
-    InDoubt(Failed<()>),
-}
+/// A running copy, or the failure of one whose end the driver has not confirmed.
+type Copying = std::result::Result<Transfer<BorrowedDevice>, Failed<BorrowedDevice>>;
 
-/// Empty once it has been waited for.
-type Slot = Arc<Mutex<Option<Copying>>>;
+/// A slot is empty once its copy has been waited for.
+static TRANSFERS: Handles<Arc<Mutex<Option<Copying>>>> = Handles::new("transfer");
 
-static TRANSFERS: Handles<Slot> = Handles::new("transfer");
-
-impl Copying {
-    fn wait(self) -> std::result::Result<(), Failed<()>> {
-        match self {
-            Self::Up(transfer) => transfer.wait().map(drop).map_err(|failed| failed.map(drop)),
-            Self::Down(transfer) => transfer.wait().map(drop).map_err(|failed| failed.map(drop)),
-            Self::InDoubt(failed) => failed.recover(),
-        }
-    }
-
-    fn file(self, handle: *mut hostpin_transfer) -> *mut hostpin_transfer {
-        TRANSFERS.put(handle, Arc::new(Some(self).into()))
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Direction {
-    Upload,
-    Download,
+fn file(copying: Copying, handle: *mut hostpin_transfer) -> *mut hostpin_transfer {
+    TRANSFERS.put(handle, Arc::new(Some(copying).into()))
 }
 
 /// The arguments that all four copies have.
@@ -87,60 +66,32 @@ impl Request {
 
     unsafe fn run(self, parts: &[Part], out: Option<&mut *mut hostpin_transfer>) -> Result {
         let (host, host_len) = self.host;
+        check_range(host, host_len)?;
         // SAFETY: the crate's contract, and the caller keeps both ends and the stream for the copy.
-        let (stream, ends) = unsafe {
+        let started = unsafe {
             let accelerator = opened(self.accelerator)?;
             let stream = stream_of(accelerator, self.stream)?;
-            let device = accelerator
-                .inner
-                .borrow_device(self.device.0, self.device.1)?;
-            let host = accelerator.inner.borrow_host(host.cast(), host_len)?;
-            (stream, (host, device))
+            let device = (accelerator.inner).borrow_device(self.device.0, self.device.1)?;
+            bindings::copy(
+                &stream,
+                self.direction,
+                host.cast(),
+                host_len,
+                device,
+                Some(parts),
+            )
         };
-        // A borrow keeps alive only what hostpin itself has pinned, so these get the copy's fence.
-        let (block, region) = (check_range(host, host_len)?, region_at(host));
-        if let (Direction::Download, Some(region)) = (self.direction, &region)
-            && !region.is_writable()
-        {
-            return Err(Failure::invalid("the copy's destination is read-only"));
-        }
-        let started = self.direction.start(&stream, ends, parts);
-        let end = || match &started {
-            Ok(Copying::Up(transfer)) => transfer.fence(),
-            Ok(Copying::Down(transfer)) => transfer.fence(),
-            _ => stream.fence(),
-        };
-        block.inspect(|block| block.keep_until(end()));
-        region.inspect(|region| region.keep_until(end()));
         let (copying, result) = match started {
-            Ok(copying) => (Some(copying), Ok(())),
+            Ok(transfer) => (Some(Ok(transfer)), Ok(())),
             Err(failed) => {
                 let failure = failed.error().clone().into();
-                (failed.recover().err().map(Copying::InDoubt), Err(failure))
+                (failed.recover().err().map(Err), Err(failure))
             }
         };
         if let (Some(out), Some(copying)) = (out, copying) {
-            *out = copying.file(fresh());
+            *out = file(copying, fresh());
         }
         result
-    }
-}
-
-impl Direction {
-    fn start(
-        self,
-        stream: &Stream,
-        (host, device): (BorrowedHost, BorrowedDevice),
-        parts: &[Part],
-    ) -> std::result::Result<Copying, Failed<()>> {
-        match self {
-            Self::Upload => (stream.upload_parts(host, device, parts))
-                .map(Copying::Up)
-                .map_err(|failed| failed.map(drop)),
-            Self::Download => (stream.download_parts(device, host, parts))
-                .map(Copying::Down)
-                .map_err(|failed| failed.map(drop)),
-        }
     }
 }
 
@@ -291,7 +242,7 @@ pub unsafe extern "C" fn hostpin_transfer_is_done(
     enter(|| {
         // SAFETY: the crate's contract.
         let done = unsafe { args::place(done, "done") }?.write(false);
-        *done = with(transfer, Transfer::is_done, Transfer::is_done)?;
+        *done = with(transfer, Transfer::is_done)?;
         Ok(())
     })
 }
@@ -306,24 +257,18 @@ pub unsafe extern "C" fn hostpin_transfer_precede(
     enter(|| {
         // SAFETY: the crate's contract, and the stream is live during this call.
         let stream = unsafe { stream_of(opened(accelerator)?, stream) }?;
-        with(
-            transfer,
-            |up| up.precede(&stream),
-            |down| down.precede(&stream),
-        )
+        with(transfer, |transfer| transfer.precede(&stream))
     })
 }
 
 fn with<R>(
     transfer: *mut hostpin_transfer,
-    up: impl FnOnce(&Transfer<(BorrowedHost, BorrowedDevice)>) -> hostpin::Result<R>,
-    down: impl FnOnce(&Transfer<(BorrowedDevice, BorrowedHost)>) -> hostpin::Result<R>,
+    ask: impl FnOnce(&Transfer<BorrowedDevice>) -> hostpin::Result<R>,
 ) -> Result<R> {
     let slot = TRANSFERS.get(transfer)?;
-    match &*lock(&slot) {
-        Some(Copying::Up(transfer)) => Ok(up(transfer)?),
-        Some(Copying::Down(transfer)) => Ok(down(transfer)?),
-        Some(Copying::InDoubt(failed)) => Err(failed.error().clone().into()),
+    match &*slot.lock() {
+        Some(Ok(transfer)) => Ok(ask(transfer)?),
+        Some(Err(failed)) => Err(failed.error().clone().into()),
         None => Err(released("transfer")),
     }
 }
@@ -334,10 +279,15 @@ fn with<R>(
 pub unsafe extern "C" fn hostpin_transfer_wait(transfer: *mut hostpin_transfer) -> hostpin_status {
     enter(|| {
         let slot = TRANSFERS.take(transfer)?;
-        let copying = lock(&slot).take();
-        copying.map_or(Ok(()), Copying::wait).map_err(|failed| {
+        let copying = slot.lock().take();
+        let wait = |copying: Copying| {
+            copying
+                .map_or_else(Failed::recover, Transfer::wait)
+                .map(drop)
+        };
+        copying.map_or(Ok(()), wait).map_err(|failed| {
             let failure = failed.error().clone().into();
-            Copying::InDoubt(failed).file(transfer);
+            file(Err(failed), transfer);
             failure
         })
     })

@@ -27,6 +27,8 @@
 //! and a call that fails gives them back in a [`Failed`].
 
 mod base;
+#[doc(hidden)]
+pub mod bindings;
 pub mod doctor;
 mod driver;
 mod lifetime;
@@ -38,26 +40,25 @@ mod pin;
 mod pool;
 mod stats;
 mod transfer;
+mod trim;
 
 pub use accelerator_api::{Advice, Capabilities, DeviceInfo, Location, Traits};
 pub use base::config::{config, configure};
 pub use base::{
-    Config, Error, ErrorKind, Failed, MemoryKind, Numa, PinState, Policy, Reason, Result, Tag,
-    format_size, parse_size,
+    Config, Error, ErrorKind, Failed, Gauge, MemoryKind, Numa, PinState, Policy, Reason, Result,
+    Tag, format_size, parse_size,
 };
 pub use bytemuck::Pod;
-pub use driver::{Accelerator, AddressInfo, DriverInfo, DriverSource, add_driver, drivers};
+pub use driver::{Accelerator, DriverInfo, DriverSource, add_driver, drivers};
 pub use lifetime::Fence;
 pub use memory::{
     Backing, DeviceView, HostView, Owner, Region, Registered, Unified, unlink_shared,
 };
-pub use pin::pressure::trim;
-pub use pin::{Chunk, PinOptions, Progress};
-pub use pool::{AllocOptions, Buffer, Pool, PoolOptions};
-pub use stats::{
-    BudgetStats, DriverStats, Gauge, PageableStats, PoolStats, Stats, reset_peaks, stats,
-};
+pub use pin::{AddressInfo, BudgetStats, Chunk, DriverStats, PageableStats, PinOptions, Progress};
+pub use pool::{AllocOptions, Buffer, Pool, PoolOptions, PoolStats};
+pub use stats::{Stats, reset_peaks, stats};
 pub use transfer::{
     BorrowedDevice, BorrowedHost, DeviceBuffer, DeviceMemory, DeviceSpan, Event, HostMemory, Part,
     Stream, StreamFence, Transfer, release_captured,
 };
+pub use trim::trim;

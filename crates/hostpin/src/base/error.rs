@@ -49,7 +49,17 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: Box<str>,
-    driver: Option<accelerator_api::Error>,
+    driver: Option<Box<accelerator_api::Error>>,
+    shortfall: Option<Shortfall>,
+}
+
+/// How many bytes would have to be given back for a call that ran into a limit to succeed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Shortfall {
+    /// The limit and its use are known, as with the budget.
+    Exactly(usize),
+    /// A driver or the kernel refused this many bytes, and did not say how many it has left.
+    AtMost(usize),
 }
 
 impl Error {
@@ -59,6 +69,7 @@ impl Error {
             kind,
             message: message.into().into(),
             driver: None,
+            shortfall: None,
         }
     }
 
@@ -69,7 +80,7 @@ impl Error {
 
     /// The driver's own error, with the vendor's code, if one was the cause.
     pub fn driver_error(&self) -> Option<&accelerator_api::Error> {
-        self.driver.as_ref()
+        self.driver.as_deref()
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -90,6 +101,16 @@ impl Error {
         self
     }
 
+    /// Marks the error as one that giving memory back could cure.
+    pub(crate) fn short_by(mut self, shortfall: Shortfall) -> Self {
+        self.shortfall = Some(shortfall);
+        self
+    }
+
+    pub(crate) fn shortfall(&self) -> Option<Shortfall> {
+        self.shortfall
+    }
+
     /// Puts what was being tried in front.
     pub(crate) fn context(mut self, tried: impl fmt::Display) -> Self {
         self.message = format!("{tried}: {}", self.message).into();
@@ -103,7 +124,7 @@ impl Error {
     }
 
     pub(crate) fn driver_kind(&self) -> Option<accelerator_api::ErrorKind> {
-        self.driver.as_ref().map(accelerator_api::Error::kind)
+        self.driver_error().map(accelerator_api::Error::kind)
     }
 }
 
@@ -119,7 +140,8 @@ impl From<accelerator_api::Error> for Error {
         Self {
             kind,
             message: error.to_string().into(),
-            driver: Some(error),
+            driver: Some(Box::new(error)),
+            shortfall: None,
         }
     }
 }

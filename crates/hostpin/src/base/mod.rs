@@ -10,6 +10,7 @@
 pub(crate) mod config;
 mod error;
 mod failed;
+mod gauge;
 pub(crate) mod os;
 mod policy;
 pub(crate) mod process;
@@ -20,8 +21,10 @@ pub(crate) mod system;
 mod tag;
 
 pub use config::{Config, Numa};
+pub(crate) use error::Shortfall;
 pub use error::{Error, ErrorKind, Result};
 pub use failed::Failed;
+pub use gauge::Gauge;
 pub use policy::Policy;
 pub use size::{format_size, parse_size};
 pub use state::{MemoryKind, PinState, Reason};

@@ -4,7 +4,7 @@
 //! that nobody will release. After a fork or at exit, calls fail and destructors leak.
 
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::base::{Error, ErrorKind, Result};
@@ -18,6 +18,7 @@ const EXIT_GRACE: Duration = Duration::from_millis(250);
 
 static PHASE: AtomicU8 = AtomicU8::new(RUNNING);
 static VENDOR_CALLS: AtomicUsize = AtomicUsize::new(0);
+static FLUSH: OnceLock<fn()> = OnceLock::new();
 
 #[inline]
 pub(crate) fn is_running() -> bool {
@@ -60,6 +61,11 @@ pub(crate) fn watch() {
     unsafe { libc::atexit(at_exit) };
 }
 
+/// Has `flush` called when the process exits. There is room for one such function, the trace's.
+pub(crate) fn flush_at_exit(flush: fn()) {
+    FLUSH.get_or_init(|| flush);
+}
+
 extern "C" fn in_child() {
     PHASE.store(FORKED, Ordering::SeqCst);
 }
@@ -71,15 +77,9 @@ extern "C" fn at_exit() {
     {
         return;
     }
-    crate::pool::trace::flush();
+    FLUSH.get().inspect(|flush| flush());
     let started = Instant::now();
     while VENDOR_CALLS.load(Ordering::SeqCst) != 0 && started.elapsed() < EXIT_GRACE {
         std::thread::sleep(Duration::from_millis(1));
     }
-}
-
-/// Locks `mutex`. No caller's code runs under our locks, so poison carries no meaning.
-#[inline]
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

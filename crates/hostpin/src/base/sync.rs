@@ -1,25 +1,18 @@
-//! The primitives of the code that is model-checked. The models compile that same code against
-//! loom's versions of these.
+//! The order of the locks, and the primitives of the code that loom checks.
+//!
+//! A thread that needs several locks takes them in this order:
+//!
+//! 1. the list of default pools, a device that is being opened, or a driver's shared edges;
+//! 2. a pool's state, and then a thread's cache;
+//! 3. the turn to claim a range;
+//! 4. any one other lock: a record's, the address index, a list of waiters, a queue or a count.
+//!
+//! Only the locks of the first group are held while a driver is called, and an allocation from an
+//! existing pool takes none of those. No lock is held while a user's code runs.
+//!
+//! The locks are parking_lot's, so a waiter sleeps and a holder of lower priority can run. A forked
+//! child may inherit any of them locked, which is why it is kept out before it takes one.
 
-pub(crate) use std::sync::Mutex;
-pub(crate) use std::sync::atomic::{AtomicBool, AtomicUsize};
+pub(crate) use std::sync::atomic::AtomicUsize;
 
-/// The standard cell, with the interface that lets loom see each access.
-#[derive(Default)]
-pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
-
-impl<T> UnsafeCell<T> {
-    #[inline]
-    pub(crate) fn with_mut<R>(&self, work: impl FnOnce(*mut T) -> R) -> R {
-        work(self.0.get())
-    }
-}
-
-/// Lets another thread run, after `attempt` tries at something that it holds briefly.
-pub(crate) fn back_off(attempt: u32) {
-    // Yielding alone would never let a holder of lower real-time priority run.
-    match attempt {
-        ..100 => std::thread::yield_now(),
-        _ => std::thread::sleep(std::time::Duration::from_micros(50)),
-    }
-}
+pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};

@@ -1,9 +1,11 @@
 //! Names for who holds memory.
 
 use std::fmt;
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
-use crate::base::process::{self, lock};
+use parking_lot::Mutex;
+
+use crate::base::process;
 use crate::base::{Error, Result};
 
 const MAX_TAGS: usize = 1024;
@@ -29,7 +31,7 @@ impl Tag {
         if name == Self::default().name() {
             return Ok(Self::default());
         }
-        let _naming = lock(&NAMING);
+        let _naming = NAMING.lock();
         let mut free_or_same =
             (1..MAX_TAGS).filter(|&index| **NAMES[index].get_or_init(|| name.into()) == *name);
         let full = || {

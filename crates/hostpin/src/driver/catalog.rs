@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::{LazyLock, Mutex, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use accelerator_api::DeviceInfo;
 use accelerator_api::plugin::{LoadedDriver, Plugin};
+use parking_lot::Mutex;
 
 use super::Device;
 use super::builtin::BUILT_IN;
-use crate::base::process::{self, lock, vendor_call};
+use crate::base::process::{self, vendor_call};
 use crate::base::{Error, ErrorKind, Result};
-use crate::pin::registry::Registry;
 
 /// Where a driver came from.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -38,11 +38,11 @@ impl fmt::Display for DriverSource {
 
 pub(crate) struct Driver {
     pub(crate) name: String,
-    pub(crate) registry: Registry,
     pub(super) source: DriverSource,
     pub(super) plugin: Result<Plugin>,
     loaded: OnceLock<Result<LoadedDriver>>,
-    devices: Mutex<BTreeMap<u32, &'static Device>>,
+    /// Each device has a lock of its own, since opening one can take seconds.
+    devices: Mutex<BTreeMap<u32, Arc<Mutex<Option<&'static Device>>>>>,
     /// Why the latest attempt to open a device failed, if it did.
     refusal: Mutex<Option<Error>>,
 }
@@ -58,7 +58,6 @@ impl Driver {
     ) -> &'static Self {
         Box::leak(Box::new(Self {
             name: name.to_ascii_lowercase(),
-            registry: Registry::default(),
             source,
             plugin: plugin.map_err(Error::from),
             loaded: OnceLock::new(),
@@ -69,7 +68,7 @@ impl Driver {
 
     pub(super) fn all() -> Result<Vec<&'static Self>> {
         process::check()?;
-        Ok(lock(&CATALOG).clone())
+        Ok(CATALOG.lock().clone())
     }
 
     pub(super) fn load(&self) -> Result<&LoadedDriver> {
@@ -91,18 +90,17 @@ impl Driver {
 
     pub(super) fn open(&'static self, ordinal: u32) -> Result<&'static Device> {
         let loaded = self.load()?;
-        let mut devices = lock(&self.devices);
-        if let Some(device) = devices.get(&ordinal) {
+        let slot = Arc::clone(self.devices.lock().entry(ordinal).or_default());
+        let mut slot = slot.lock();
+        if let Some(device) = *slot {
             return Ok(device);
         }
         let opened = vendor_call(|| loaded.open(ordinal))
             .map_err(|why| why.with_kind(ErrorKind::Unavailable));
         process::watch();
         let device = opened.and_then(|opened| Device::new(self, opened));
-        *lock(&self.refusal) = device.as_ref().err().cloned();
-        let device = device?;
-        devices.insert(ordinal, device);
-        Ok(device)
+        *self.refusal.lock() = device.as_ref().err().cloned();
+        Ok(slot.insert(device?))
     }
 }
 
@@ -197,7 +195,7 @@ impl DriverInfo {
 
     /// Why the latest attempt to open one of its devices failed, if it did.
     pub(crate) fn failure_to_open(&self) -> Option<Error> {
-        lock(&self.0.refusal).clone()
+        self.0.refusal.lock().clone()
     }
 
     /// Starts the driver, and describes its vendor's library.
@@ -235,7 +233,7 @@ pub fn drivers() -> Result<Vec<DriverInfo>> {
 /// Makes a driver known, in place of any of its name that has not been started.
 pub fn add_driver(plugin: Plugin) -> Result<()> {
     process::check()?;
-    let mut catalog = lock(&CATALOG);
+    let mut catalog = CATALOG.lock();
     let name = plugin.name().to_owned();
     if catalog
         .iter()

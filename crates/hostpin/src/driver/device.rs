@@ -1,24 +1,50 @@
-//! An opened device, and what hostpin keeps for it.
+//! An opened device, through which every call to its driver goes.
 
 use std::fmt;
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
 use accelerator_api::plugin::OpenDevice;
-use accelerator_api::{Capabilities, DeviceInfo, EventHandle, RegisterFlags, Traits};
+use accelerator_api::{Capabilities, DeviceInfo, RegisterFlags, Traits};
+use parking_lot::Mutex;
 
 use super::Driver;
 use crate::base::os::background::Background;
 use crate::base::os::mapping::Nodes;
-use crate::base::process::{lock, vendor_call};
+use crate::base::process::vendor_call;
 use crate::base::system::{System, page_size};
 use crate::base::{Config, Error, ErrorKind, Numa, Result, config};
-use crate::pool::Pool;
-use crate::transfer::Rings;
+
+const MOST_DEVICES: usize = 256;
 
 static OPENED: Mutex<Vec<&'static Device>> = Mutex::new(Vec::new());
 
 pub(crate) fn opened_devices() -> Vec<&'static Device> {
-    lock(&OPENED).clone()
+    OPENED.lock().clone()
+}
+
+/// A value for each opened device, in which a higher layer keeps what is its own.
+pub(crate) struct PerDevice<T>([OnceLock<T>; MOST_DEVICES]);
+
+impl<T> PerDevice<T> {
+    pub(crate) const fn new() -> Self {
+        Self([const { OnceLock::new() }; MOST_DEVICES])
+    }
+
+    #[inline]
+    pub(crate) fn slot(&self, device: &Device) -> &OnceLock<T> {
+        &self.0[device.slot]
+    }
+}
+
+impl<T: Default> PerDevice<T> {
+    pub(crate) fn of(&self, device: &Device) -> &T {
+        self.slot(device).get_or_init(T::default)
+    }
+
+    /// The value that all the devices of `device`'s driver share.
+    pub(crate) fn of_driver(&self, device: &Device) -> &T {
+        self.0[device.driver_slot].get_or_init(T::default)
+    }
 }
 
 pub struct Device {
@@ -26,9 +52,9 @@ pub struct Device {
     raw: OpenDevice,
     /// Its NUMA node, on a machine that has several.
     pub(crate) node: Option<u32>,
-    pub(crate) pool: OnceLock<Pool>,
-    pub(crate) rings: Rings,
-    pub(crate) spare_events: Mutex<Vec<EventHandle>>,
+    /// Its place among the opened devices, and that of its driver's first.
+    slot: usize,
+    driver_slot: usize,
     /// Runs the releases that may wait for the device's streams.
     pub(crate) janitor: Background,
 }
@@ -48,17 +74,22 @@ impl Device {
             .as_deref()
             .filter(|_| system.nodes().len() > 1)
             .and_then(|id| system.node_of_pci(id));
-        let (pool, rings, spare_events, janitor) = Default::default();
+        let mut opened = OPENED.lock();
+        let slot = opened.len();
+        if slot == MOST_DEVICES {
+            let message = format!("a process can open at most {MOST_DEVICES} devices");
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let sibling = opened.iter().position(|it| std::ptr::eq(it.driver, driver));
         let device = Box::leak(Box::new(Self {
             driver,
             raw,
             node,
-            pool,
-            rings,
-            spare_events,
-            janitor,
+            slot,
+            driver_slot: sibling.unwrap_or(slot),
+            janitor: Background::default(),
         }));
-        lock(&OPENED).push(device);
+        opened.push(device);
         Ok(device)
     }
 
@@ -123,13 +154,6 @@ impl Device {
             Numa::Device => self.node.map_or(Nodes::Any, Nodes::Prefer),
             Numa::Node(node) => Nodes::Prefer(node),
             Numa::Interleave => Nodes::Interleave(System::of(config).nodes()),
-        }
-    }
-
-    /// Drops pinned memory, on another thread if that could wait for a stream.
-    pub(crate) fn release(&self, pinned: impl Send + 'static) {
-        if self.has(Traits::UNREGISTER_WAITS) {
-            self.janitor.run(|| drop(pinned));
         }
     }
 }

@@ -3,6 +3,7 @@
 //! Waiters are queued per stream, and only the head of each queue is polled, so a stalled stream
 //! costs one query and delays nothing but its own memory.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::ops::Bound;
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::fence::{Fence, Fences};
-use crate::base::process::{self, lock};
+use crate::base::process;
 use crate::base::sync::{AtomicUsize, Mutex};
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -41,14 +42,25 @@ struct Queues {
 }
 
 #[derive(Default)]
-pub(super) struct Waitlist {
+pub(crate) struct Waitlist {
     queues: Mutex<Queues>,
     /// Spares a sweep the lock while nothing waits.
     waiting: AtomicUsize,
 }
 
+thread_local!(static SWEEPING: Cell<bool> = const { Cell::new(false) });
+
+/// Ends this thread's sweep, also if the logger panics.
+struct Sweeping;
+
+impl Drop for Sweeping {
+    fn drop(&mut self) {
+        SWEEPING.with(|sweeping| sweeping.set(false));
+    }
+}
+
 impl Waitlist {
-    pub(super) fn add(&self, fences: Fences, then: Job) {
+    pub(crate) fn add(&self, fences: Fences, then: Job) {
         if fences.is_empty() {
             return then();
         }
@@ -66,7 +78,7 @@ impl Waitlist {
             return ManuallyDrop::into_inner(waiter.then)();
         };
         let order = fence.order();
-        let mut queues = lock(&self.queues);
+        let mut queues = self.queues.lock();
         queues.serial += 1;
         let serial = queues.serial;
         let (queue, position) = order.map_or((Queue::Alone(serial), 0), |(queue, at)| {
@@ -78,8 +90,18 @@ impl Waitlist {
     /// Runs the jobs whose fences have passed. It gives up once it has met `patience` lone fences
     /// that have not, and then says so. The next such sweep goes on from there.
     #[inline]
-    pub(super) fn sweep(&self, patience: usize) -> bool {
-        self.waiting.load(Ordering::Relaxed) != 0 && self.sweep_queues(patience)
+    pub(crate) fn sweep(&self, patience: usize) -> bool {
+        // A fence or a job that calls hostpin would start a sweep within this one, without end.
+        if self.is_empty() || SWEEPING.with(|sweeping| sweeping.replace(true)) {
+            return false;
+        }
+        let _sweeping = Sweeping;
+        self.sweep_queues(patience)
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.waiting.load(Ordering::Relaxed) == 0
     }
 
     fn sweep_queues(&self, mut patience: usize) -> bool {
@@ -87,7 +109,7 @@ impl Waitlist {
         let mut may_resume = patience != usize::MAX;
         let mut skipped = false;
         while process::is_running() {
-            let mut queues = lock(&self.queues);
+            let mut queues = self.queues.lock();
             let Some((&key, waiter)) = queues.waiters.range((from, Bound::Unbounded)).next() else {
                 break;
             };
@@ -113,7 +135,7 @@ impl Waitlist {
                 }
                 // Left in the list, it would fail every later allocation on every thread.
                 Err(_) => {
-                    std::mem::forget(lock(&self.queues).waiters.remove(&key));
+                    std::mem::forget(self.queues.lock().waiters.remove(&key));
                     log::error!("a fence or a destructor panicked, so its memory is lost");
                 }
             }
@@ -127,7 +149,7 @@ impl Waitlist {
             return false;
         }
         // Another thread's sweep may have got there first.
-        let waiter = lock(&self.queues).waiters.remove(&key);
+        let waiter = self.queues.lock().waiters.remove(&key);
         if let Some(mut waiter) = waiter {
             waiter.fences.pop();
             while waiter.fences.pop_if(|fence| fence.has_passed()).is_some() {}

@@ -1,11 +1,12 @@
 //! The raw pair, for frameworks that keep track of their own memory.
 
+use std::sync::Arc;
+
 use crate::base::os::host_range;
-use crate::base::process::{self, lock};
-use crate::base::{Error, ErrorKind, PinState, Result};
+use crate::base::{Error, ErrorKind, PinState, Result, process};
 use crate::driver::Accelerator;
-use crate::pin::PinOptions;
-use crate::pin::{Job, Pin, Source};
+use crate::lifetime::{Kind, index};
+use crate::pin::{Job, PinOptions, Pinned, Source};
 
 impl Accelerator {
     /// Pins the `len` bytes at `start`, and leaves their contents alone.
@@ -34,18 +35,17 @@ impl Accelerator {
         options: &PinOptions,
     ) -> Result<PinState> {
         process::check()?;
-        let pin = match len {
-            0 => Pin::Empty,
+        let pinned = match len {
+            0 => Pinned::empty(Kind::Raw, self.0, start, Box::new(())),
             _ => {
                 let range = host_range(start, len)?;
-                let mut job = Job::new(self.0, range, Source::existing(range)?, options)?;
-                job.raw = true;
+                let job = Job::new(self.0, Kind::Raw, range, Source::existing(range)?, options)?;
                 // SAFETY: the caller keeps the range mapped.
-                unsafe { job.run() }.map_err(|refusal| refusal.error)?
+                unsafe { Pinned::new(&job, Box::new(())) }?
             }
         };
-        let state = pin.state();
-        self.remember(start, pin);
+        let state = pinned.state();
+        deposit(Box::new(pinned));
         Ok(state)
     }
 
@@ -57,33 +57,27 @@ impl Accelerator {
     /// The registration is the caller's own, and no copy or kernel uses it any more.
     pub unsafe fn unregister_host_memory(&self, start: *const u8) -> Result<()> {
         process::check()?;
-        let mut pin = self.take_latest(start).ok_or_else(|| {
+        let mut found = index::at(start.addr());
+        found.retain(|it| {
+            it.kind == Kind::Raw && it.start == start.addr() && it.device.shares_driver(self.0)
+        });
+        let latest = found
+            .iter()
+            .rev()
+            .find_map(|record| record.withdraw()?.0.downcast::<Pinned>().ok());
+        let mut pinned = latest.ok_or_else(|| {
             let message = format!("cannot unregister {start:p}: no registration begins there");
             Error::new(ErrorKind::NotRegistered, message)
         })?;
-        if let Pin::Ours(lease) = &mut pin
-            && let Err(error) = lease.release()
-        {
-            self.remember(start, pin);
-            return Err(error);
-        }
-        Ok(())
+        pinned.record.release().inspect_err(|_| {
+            if process::is_running() {
+                deposit(pinned)
+            }
+        })
     }
+}
 
-    fn remember(&self, start: *const u8, pin: Pin) {
-        lock(&self.0.driver.registry.raw)
-            .entry(start.addr())
-            .or_default()
-            .push(pin);
-    }
-
-    fn take_latest(&self, start: *const u8) -> Option<Pin> {
-        let mut raw = lock(&self.0.driver.registry.raw);
-        let pins = raw.get_mut(&start.addr())?;
-        let latest = pins.pop();
-        if pins.is_empty() {
-            raw.remove(&start.addr());
-        }
-        latest
-    }
+/// Leaves the handle with its own record, where the start address finds it.
+fn deposit(pinned: Box<Pinned>) {
+    Arc::clone(&pinned.record).deposit(pinned.len(), pinned.is_writable(), pinned);
 }

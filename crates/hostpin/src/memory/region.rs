@@ -1,34 +1,29 @@
 //! A long-lived range of bytes: large, shared between processes, backed by a file, or a framework's.
-//!
-//! A slice promises that nobody else writes. That holds only for private memory that no kernel
-//! addresses, so any other region is read and written by copying.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::FileExt;
-use std::{fmt, ptr, slice};
+use std::sync::Arc;
+use std::{fmt, ptr};
 
 use super::backing::{Backing, Opened, unlink_shared};
+use super::bytes::Access;
 use crate::base::os::mapping::advise;
 use crate::base::os::{between, host_range};
 use crate::base::{Error, Failed, PinState, Result, config, process};
 use crate::driver::Accelerator;
-use crate::lifetime::Fence;
-use crate::pin::registry::Keep;
-use crate::pin::{Chunk, PinOptions};
-use crate::pin::{Job, Pinned, Source};
-use crate::transfer::HostMemory;
-use crate::transfer::{HostSpan, Span};
+use crate::lifetime::{Fence, Kind};
+use crate::pin::{Chunk, Job, PinOptions, Pinned, Source};
 
 /// A range of bytes that is pinned as a whole, outside the pools.
+///
+/// In an `Arc`, several transfers can use it at once, downloads too. Those that write the same
+/// bytes without being ordered leave a mix of them.
 pub struct Region {
-    pinned: Pinned<Keep>,
-    accelerator: Accelerator,
-    file: Option<File>,
+    pub(crate) pinned: Pinned,
+    pub(super) file: Option<File>,
     notes: Vec<String>,
-    /// Only this value reaches the bytes.
-    private: bool,
-    absent_in_child: bool,
+    pub(super) access: Access,
+    pub(super) absent_in_child: bool,
 }
 
 impl Accelerator {
@@ -50,7 +45,12 @@ impl Accelerator {
         let mut opened = Opened::new(backing, &config)?;
         let private = opened.file.is_none();
         let pinned = match opened.mapping.take() {
-            None => Ok(Pinned::empty(Box::new(()) as Keep, ptr::dangling())),
+            None => Ok(Pinned::empty(
+                Kind::Own,
+                self.0,
+                ptr::dangling(),
+                Box::new(()),
+            )),
             Some(mapping) => {
                 let mut placement = options.placement(self.0, &config);
                 placement.wipe_on_fork &= private;
@@ -59,12 +59,13 @@ impl Accelerator {
                 let start = mapping.range().start();
                 Job::new(
                     self.0,
+                    Kind::Own,
                     between(start, start + opened.len),
                     opened.source(),
                     options,
                 )
                 // SAFETY: the range lies in the mapping.
-                .and_then(|job| Ok(unsafe { Pinned::new(Box::new(mapping) as Keep, &job) }?))
+                .and_then(|job| Ok(unsafe { Pinned::new(&job, Box::new(mapping)) }?))
             }
         };
         if let (Err(_), Some(name)) = (&pinned, &opened.created) {
@@ -73,10 +74,13 @@ impl Accelerator {
         let Opened { file, notes, .. } = opened;
         Ok(Region {
             pinned: pinned?,
-            accelerator: *self,
             file,
             notes,
-            private: private && !options.mapped,
+            access: match private && !options.mapped {
+                true => Access::Private(Default::default()),
+                false if private => Access::Shared,
+                false => Access::FileBacked,
+            },
             absent_in_child: false,
         })
     }
@@ -96,22 +100,29 @@ impl Accelerator {
         options: &PinOptions,
     ) -> Result<Region> {
         process::check()?;
-        let owner: Keep = Box::new(owner);
-        let pinned = match len {
-            0 => Pinned::empty(owner, ptr::dangling()),
+        let (owner, kind) = (Box::new(owner), Kind::Lent);
+        let (pinned, access) = match len {
+            0 => (
+                Pinned::empty(kind, self.0, ptr::dangling(), owner),
+                Access::Shared,
+            ),
             _ => {
                 let range = host_range(start, len)?;
-                let job = Job::new(self.0, range, Source::existing(range)?, options)?;
+                let source = Source::existing(range)?;
+                let access = match source {
+                    Source::Existing(nature) if nature.file => Access::FileBacked,
+                    _ => Access::Shared,
+                };
+                let job = Job::new(self.0, kind, range, source, options)?;
                 // SAFETY: the caller says that the owner keeps the range mapped.
-                unsafe { Pinned::new(owner, &job) }?
+                (unsafe { Pinned::new(&job, owner) }?, access)
             }
         };
         Ok(Region {
             pinned,
-            accelerator: *self,
             file: None,
             notes: Vec::new(),
-            private: false,
+            access,
             absent_in_child: false,
         })
     }
@@ -140,12 +151,12 @@ impl Region {
 
     /// Whether it is pinned. Where pinning failed, its transfers are staged.
     pub fn state(&self) -> PinState {
-        self.pinned.pin().state()
+        self.pinned.state()
     }
 
     /// The failure that left it pageable.
     pub fn why_pageable(&self) -> Option<&Error> {
-        self.pinned.pin().why_pageable()
+        self.pinned.why_pageable()
     }
 
     /// What was asked for and not had, such as huge pages or a NUMA node, with the reasons.
@@ -160,7 +171,7 @@ impl Region {
 
     /// Its registrations, in order. A copy that hostpin does not make must stay within one.
     pub fn chunks(&self) -> Result<Vec<Chunk>> {
-        self.chunks_on(&self.accelerator)
+        self.pinned.chunks(self.pinned.record.device)
     }
 
     /// [`chunks`](Self::chunks), with the addresses that another device of the driver uses.
@@ -168,61 +179,9 @@ impl Region {
         self.pinned.chunks(accelerator.0)
     }
 
-    /// Its bytes, if it is private memory of our making and not mapped for kernels.
-    pub fn as_slice(&self) -> Result<&[u8]> {
-        self.check_private()?;
-        // SAFETY: only this value reaches the bytes, and it is borrowed.
-        Ok(unsafe { slice::from_raw_parts(self.as_ptr(), self.len()) })
-    }
-
-    /// [`as_slice`](Self::as_slice), for writing.
-    pub fn as_mut_slice(&mut self) -> Result<&mut [u8]> {
-        self.check_private()?;
-        // SAFETY: private memory is writable, and only this value reaches it.
-        Ok(unsafe { slice::from_raw_parts_mut(self.as_ptr(), self.len()) })
-    }
-
-    /// Fills `into` from the bytes at `offset`.
-    pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        self.check_part(offset, into.len())?;
-        // Through the descriptor, a file that someone shortened is an error and not a SIGBUS.
-        if let Some(file) = &self.file {
-            return file
-                .read_exact_at(into, offset as u64)
-                .map_err(|why| Error::os("cannot read the region's file", why));
-        }
-        // SAFETY: the part is in bounds, and no reference to it is made.
-        unsafe { ptr::copy(self.as_ptr().add(offset), into.as_mut_ptr(), into.len()) };
-        Ok(())
-    }
-
-    /// Copies `bytes` to `offset`.
-    pub fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.check_part(offset, bytes.len())?;
-        if !self.is_writable() {
-            return Err(Error::invalid("the region is read-only"));
-        }
-        // hugetlbfs cannot be written through a descriptor, and `O_APPEND` would move the write.
-        let appends = |file: &&File| {
-            rustix::fs::fcntl_getfl(file)
-                .is_ok_and(|mode| mode.contains(rustix::fs::OFlags::APPEND))
-        };
-        if let Some(file) = self.file.as_ref().filter(|file| !appends(file)) {
-            match file.write_all_at(bytes, offset as u64) {
-                Err(why) if why.raw_os_error() == Some(libc::EINVAL) => {}
-                written => {
-                    return written.map_err(|why| Error::os("cannot write the region's file", why));
-                }
-            }
-        }
-        // SAFETY: the part is in bounds and writable, and no reference to it is made.
-        unsafe { ptr::copy(bytes.as_ptr(), self.as_ptr().add(offset), bytes.len()) };
-        Ok(())
-    }
-
     /// Keeps it pinned and mapped, once dropped, until `fence` has passed.
     pub fn keep_until(&self, fence: impl Fence) {
-        self.pinned.keep_until(fence);
+        self.pinned.record.keep_until(Arc::new(fence));
     }
 
     /// Leaves its pages out of forked children (`MADV_DONTFORK`), where its methods then fail.
@@ -243,54 +202,17 @@ impl Region {
     }
 
     /// Unpins and frees it now. Dropping it does the same without waiting, and only logs a failure.
-    pub fn close(mut self) -> Result<(), Failed<Self>> {
-        self.pinned
-            .unpin()
-            .map_err(|error| Failed::new(error, self))
+    pub fn close(self) -> Result<(), Failed<Self>> {
+        self.unpin().map(drop)
     }
 
     /// Unpins it now. Its bytes stay mapped, for pointers that are still in use, until the result
     /// is dropped.
     pub fn unpin(mut self) -> Result<Box<dyn Send + Sync>, Failed<Self>> {
-        match self.pinned.unpin() {
-            Ok(()) => Ok(self.pinned.into_memory()),
+        match self.pinned.record.close() {
+            Ok(memory) => Ok(memory),
             Err(error) => Err(Failed::new(error, self)),
         }
-    }
-
-    fn check_present(&self) -> Result<()> {
-        if self.absent_in_child && process::is_forked() {
-            process::check()
-        } else {
-            Ok(())
-        }
-    }
-
-    fn check_private(&self) -> Result<()> {
-        if !self.private {
-            return Err(Error::invalid(
-                "others may write to this region, so it has no safe slice; use read_at and write_at",
-            ));
-        }
-        self.check_present()
-    }
-
-    fn check_part(&self, offset: usize, len: usize) -> Result<()> {
-        if offset.checked_add(len).is_none_or(|end| end > self.len()) {
-            return Err(Error::invalid(format!(
-                "{len} bytes at offset {offset} do not fit a region of {} bytes",
-                self.len()
-            )));
-        }
-        self.check_present()
-    }
-}
-
-impl HostMemory for Region {}
-
-impl Span for Region {
-    fn span(&self) -> HostSpan<'_> {
-        self.pinned.span()
     }
 }
 

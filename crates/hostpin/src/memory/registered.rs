@@ -1,6 +1,8 @@
 //! A `Vec` or a boxed slice, pinned where it lies.
 
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::{fmt, slice};
 
 use bytemuck::Pod;
@@ -8,11 +10,8 @@ use bytemuck::Pod;
 use crate::base::os::host_range;
 use crate::base::{Error, Failed, PinState, process};
 use crate::driver::Accelerator;
-use crate::lifetime::Fence;
-use crate::pin::PinOptions;
-use crate::pin::{Job, Pinned, Source};
-use crate::transfer::HostMemory;
-use crate::transfer::{HostSpan, Span};
+use crate::lifetime::{Fence, Kind, Owned};
+use crate::pin::{Job, PinOptions, Pinned, Source};
 
 mod sealed {
     pub trait Sealed<T>: Sized {
@@ -58,7 +57,11 @@ impl<T> sealed::Sealed<T> for Box<[T]> {
 }
 
 /// Memory that its owner had pinned in place. It derefs to a slice, and is unpinned on drop.
-pub struct Registered<O: Owner>(Pinned<Vec<O::Element>>);
+pub struct Registered<O: Owner> {
+    pub(crate) pinned: Pinned,
+    len: usize,
+    elements: PhantomData<Vec<O::Element>>,
+}
 
 impl Accelerator {
     /// Pins `owner`'s elements where they lie, without copying them.
@@ -87,52 +90,71 @@ impl Accelerator {
                 owner,
             ));
         }
-        pin_in_place(*self, owner, options).map(Registered)
+        let (pinned, len) = pin_in_place(*self, owner, options)?;
+        Ok(Registered {
+            pinned,
+            len,
+            elements: PhantomData,
+        })
     }
 }
 
+/// Gives the handle, and the number of elements.
 pub(super) fn pin_in_place<O: Owner>(
     accelerator: Accelerator,
     owner: O,
     options: &PinOptions,
-) -> Result<Pinned<Vec<O::Element>>, Failed<O>> {
+) -> Result<(Pinned, usize), Failed<O>> {
     if let Err(error) = process::check() {
         return Err(Failed::new(error, owner));
     }
     let mut elements = owner.into_vec();
-    let (len, start) = (size_of_val(&*elements), elements.as_mut_ptr().cast());
-    if len == 0 {
-        return Ok(Pinned::empty(elements, start));
-    }
-    match host_range(start, len)
-        .and_then(|range| Job::new(accelerator.0, range, Source::existing(range)?, options))
-    {
+    let (count, len, start) = (
+        elements.len(),
+        size_of_val(&*elements),
+        elements.as_mut_ptr().cast(),
+    );
+    let (device, kind) = (accelerator.0, Kind::Own);
+    let job = |range| Job::new(device, kind, range, Source::existing(range)?, options);
+    let pinned = match (len > 0).then(|| host_range(start, len).and_then(job)) {
+        None => Pinned::empty(kind, device, start, Box::new(elements)),
         // SAFETY: a vector's elements stay where they are until it is changed or dropped.
-        Ok(job) => unsafe { Pinned::new(elements, &job) }.map_err(|failed| failed.map(O::from_vec)),
-        Err(error) => Err(Failed::new(error, O::from_vec(elements))),
-    }
+        Some(Ok(job)) => {
+            unsafe { Pinned::new(&job, Box::new(elements)) }.map_err(|failed| failed.map(unbox))?
+        }
+        Some(Err(error)) => return Err(Failed::new(error, O::from_vec(elements))),
+    };
+    Ok((pinned, count))
+}
+
+fn unbox<O: Owner>(elements: Owned) -> O {
+    O::from_vec(
+        *elements
+            .downcast()
+            .expect("the record was given this vector"),
+    )
 }
 
 impl<O: Owner> Registered<O> {
     /// Whether it is pinned.
     pub fn state(&self) -> PinState {
-        self.0.pin().state()
+        self.pinned.state()
     }
 
     /// The failure that left it pageable.
     pub fn why_pageable(&self) -> Option<&Error> {
-        self.0.pin().why_pageable()
+        self.pinned.why_pageable()
     }
 
     /// Keeps it pinned and allocated, once dropped, until `fence` has passed.
     pub fn keep_until(&self, fence: impl Fence) {
-        self.0.keep_until(fence);
+        self.pinned.record.keep_until(Arc::new(fence));
     }
 
     /// Unpins it and gives the owner back.
     pub fn into_inner(mut self) -> Result<O, Failed<Self>> {
-        match self.0.unpin() {
-            Ok(()) => Ok(O::from_vec(self.0.into_memory())),
+        match self.pinned.record.close() {
+            Ok(elements) => Ok(unbox(elements)),
             Err(error) => Err(Failed::new(error, self)),
         }
     }
@@ -142,22 +164,15 @@ impl<O: Owner> Deref for Registered<O> {
     type Target = [O::Element];
 
     fn deref(&self) -> &Self::Target {
-        self.0.memory()
+        // SAFETY: these are the vector's elements, which only this value reaches.
+        unsafe { slice::from_raw_parts(self.pinned.as_ptr().cast(), self.len) }
     }
 }
 
 impl<O: Owner> DerefMut for Registered<O> {
     fn deref_mut(&mut self) -> &mut Self::Target {
         // SAFETY: these are the vector's elements, which this value alone owns.
-        unsafe { slice::from_raw_parts_mut(self.0.as_ptr().cast(), self.0.memory().len()) }
-    }
-}
-
-impl<O: Owner> HostMemory for Registered<O> {}
-
-impl<O: Owner> Span for Registered<O> {
-    fn span(&self) -> HostSpan<'_> {
-        self.0.span()
+        unsafe { slice::from_raw_parts_mut(self.pinned.as_ptr().cast(), self.len) }
     }
 }
 

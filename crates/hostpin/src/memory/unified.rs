@@ -9,19 +9,13 @@ use accelerator_api::{Advice, Capabilities, HostRange, Location};
 use bytemuck::Pod;
 
 use super::registered::pin_in_place;
+use super::{Owner, managed};
 use crate::base::os::mapping::{Mapping, advise};
-use crate::base::os::{self, between, bytes_of};
-use crate::base::process::{self, lock};
-use crate::base::{Error, Failed, MemoryKind, PinState, Reason, Result, config};
-use crate::driver::Accelerator;
-use crate::driver::Device;
-use crate::memory::Owner;
-use crate::pin::budget::Headroom;
-use crate::pin::pageable::{Excuse, Pageable};
-use crate::pin::registry::Keep;
-use crate::pin::{Job, Pin, Pinned, Source};
-use crate::pin::{PinOptions, pressure};
-use crate::transfer::Stream;
+use crate::base::os::{between, bytes_of};
+use crate::base::{Error, Failed, MemoryKind, PinState, Result, config, process};
+use crate::driver::{Accelerator, Device};
+use crate::lifetime::Kind;
+use crate::pin::{Job, PinOptions, Pinned, Source, pressure};
 
 /// Memory that kernels address in place. Clones share it, and it lives until the last clone or
 /// view is gone.
@@ -29,14 +23,13 @@ use crate::transfer::Stream;
 /// It is reached through one [host view](Self::host_view) or any number of
 /// [device views](Self::device_view), never both, so no slice exists while a kernel may write.
 pub struct Unified<T> {
-    pub(super) shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     pub(super) len: usize,
     element: PhantomData<fn() -> T>,
 }
 
-pub(super) struct Shared {
-    pub(super) pinned: Pinned<Keep>,
-    pub(super) device: &'static Device,
+pub(crate) struct Shared {
+    pub(crate) pinned: Pinned,
     pub(super) kind: MemoryKind,
     /// How many device views there are, or -1 for a host view.
     pub(super) views: AtomicIsize,
@@ -63,25 +56,29 @@ impl Accelerator {
         };
         self.0.require(needs, &format!("{kind} memory"))?;
         let pinned = match kind {
-            _ if bytes == 0 => {
-                Pinned::empty(Box::new(()) as Keep, std::ptr::dangling::<T>().cast())
-            }
-            MemoryKind::Managed => Managed::allocate(self.0, bytes, align_of::<T>(), options)?,
+            _ if bytes == 0 => Pinned::empty(
+                Kind::Own,
+                self.0,
+                std::ptr::dangling::<T>().cast(),
+                Box::new(()),
+            ),
+            MemoryKind::Managed => managed::allocate(self.0, bytes, align_of::<T>(), options)?,
             _ => {
                 let mapping = pressure::retrying(|| Mapping::anonymous(bytes, align_of::<T>()))?;
                 mapping.place(&options.placement(self.0, &*config::current()?));
                 let (start, options) = (mapping.range().start(), options.clone().mapped(true));
                 let job = Job::new(
                     self.0,
+                    Kind::Own,
                     between(start, start + bytes),
                     Source::Fresh,
                     &options,
                 )?;
                 // SAFETY: the range lies in the mapping.
-                unsafe { Pinned::new(Box::new(mapping) as Keep, &job) }?
+                unsafe { Pinned::new(&job, Box::new(mapping)) }?
             }
         };
-        Ok(Unified::new(pinned, len, self.0, kind))
+        Ok(Unified::new(pinned, len, kind))
     }
 
     /// Pins `owner`'s elements where they lie, as host-mapped memory.
@@ -90,23 +87,16 @@ impl Accelerator {
         owner: O,
         options: &PinOptions,
     ) -> Result<Unified<O::Element>, Failed<O>> {
-        let pinned = pin_in_place(*self, owner, &options.clone().mapped(true))?;
-        let len = pinned.memory().len();
-        Ok(Unified::new(
-            pinned.boxed(),
-            len,
-            self.0,
-            MemoryKind::HostMapped,
-        ))
+        let (pinned, len) = pin_in_place(*self, owner, &options.clone().mapped(true))?;
+        Ok(Unified::new(pinned, len, MemoryKind::HostMapped))
     }
 }
 
 impl<T> Unified<T> {
-    fn new(pinned: Pinned<Keep>, len: usize, device: &'static Device, kind: MemoryKind) -> Self {
+    fn new(pinned: Pinned, len: usize, kind: MemoryKind) -> Self {
         Self {
             shared: Arc::new(Shared {
                 pinned,
-                device,
                 kind,
                 views: 0.into(),
             }),
@@ -137,7 +127,7 @@ impl<T> Unified<T> {
 
     /// Whether it is pinned, as host-mapped memory is and managed memory is not.
     pub fn state(&self) -> PinState {
-        self.shared.pinned.pin().state()
+        self.shared.pinned.state()
     }
 
     /// Tells the vendor how managed memory will be used, with `accelerator` as the
@@ -156,19 +146,6 @@ impl<T> Unified<T> {
         accelerator
             .0
             .call(|raw| unsafe { raw.advise(range, advice, location) })
-    }
-
-    /// Puts a migration to the host, or to the stream's device, in `stream`. It does nothing for
-    /// host-mapped memory, or where the device cannot prefetch.
-    pub fn prefetch(&self, stream: &Stream, location: Location) -> Result<()> {
-        let device = stream.accelerator().0;
-        let Some(range) = self.shared.hintable(device, Capabilities::PREFETCH)? else {
-            return Ok(());
-        };
-        // SAFETY: the stream is the device's, and the fence below keeps the allocation alive.
-        device.call(|raw| unsafe { raw.prefetch(stream.handle(), range, location) })?;
-        self.shared.pinned.keep_until(stream.fence());
-        Ok(())
     }
 
     /// Leaves its pages out of forked children (`MADV_DONTFORK`). Some vendors otherwise drop the
@@ -190,16 +167,21 @@ impl<T> Unified<T> {
 impl Shared {
     pub(super) fn check_driver(&self, device: &Device) -> Result<()> {
         process::check()?;
-        match self.device.shares_driver(device) {
+        let ours = self.pinned.record.device;
+        match ours.shares_driver(device) {
             true => Ok(()),
             false => Err(Error::invalid(format!(
-                "unified memory of {} cannot be used by {device}",
-                self.device
+                "unified memory of {ours} cannot be used by {device}"
             ))),
         }
     }
 
-    fn hintable(&self, device: &Device, needs: Capabilities) -> Result<Option<HostRange>> {
+    /// The range that advice or a prefetch applies to, if `device` has the capability for it.
+    pub(crate) fn hintable(
+        &self,
+        device: &Device,
+        needs: Capabilities,
+    ) -> Result<Option<HostRange>> {
         self.check_driver(device)?;
         Ok(self
             .pinned
@@ -224,88 +206,5 @@ impl<T> fmt::Debug for Unified<T> {
             .field("len", &self.len)
             .field("kind", &self.kind())
             .finish()
-    }
-}
-
-/// The vendor's managed allocation.
-struct Managed {
-    device: &'static Device,
-    range: HostRange,
-}
-
-impl Managed {
-    fn allocate(
-        device: &'static Device,
-        len: usize,
-        align: usize,
-        options: &PinOptions,
-    ) -> Result<Pinned<Keep>> {
-        let tried = |error: Error| {
-            error.context(format_args!(
-                "cannot allocate {} of managed memory",
-                os::size(len)
-            ))
-        };
-        let _headroom =
-            pressure::retrying(|| Headroom::take(os::round_up(len, 1)?)).map_err(tried)?;
-        let start =
-            pressure::retrying(|| device.call(|raw| raw.alloc_managed(len))).map_err(tried)?;
-        let range = os::host_range(start.as_ptr(), len)?;
-        lock(&device.driver.registry.managed).insert(range.start(), range);
-        let managed = Self { device, range };
-        if !range.start().is_multiple_of(align) {
-            return Err(tried(Error::invalid(format!(
-                "the vendor does not align it to {align} bytes"
-            ))));
-        }
-        if device.can(Capabilities::ADVICE) {
-            for (advice, location) in [
-                (Advice::SetPreferredLocation, Location::Host),
-                (Advice::SetAccessedBy, Location::Device),
-            ] {
-                device
-                    // SAFETY: the range is a live managed allocation.
-                    .call(|raw| unsafe { raw.advise(range, advice, location) })
-                    .map_err(tried)?;
-            }
-        }
-        // SAFETY: the allocation is this long, and nobody else has seen it.
-        unsafe { start.write_bytes(0, len) };
-        let counted = Pageable::count(
-            Excuse {
-                reason: Reason::Managed,
-                error: None,
-            },
-            len,
-            Some(options.tag),
-        );
-        Ok(Pinned::of(
-            Box::new(managed),
-            Pin::Pageable(counted),
-            range.start(),
-            len,
-            true,
-        ))
-    }
-}
-
-impl Drop for Managed {
-    fn drop(&mut self) {
-        let Self { device, range } = *self;
-        if !process::is_running() {
-            return;
-        }
-        lock(&device.driver.registry.managed).remove(&range.start());
-        device.janitor.run(move || {
-            // SAFETY: every view and fence of the allocation is gone.
-            if let Err(error) = device.call(|raw| unsafe { raw.free_managed(range) })
-                && process::is_running()
-            {
-                log::warn!(
-                    "{} of managed memory are lost: {error}",
-                    os::size(range.len())
-                );
-            }
-        });
     }
 }

@@ -5,24 +5,21 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::{fmt, slice};
 
-use accelerator_api::Capabilities;
 use bytemuck::Pod;
 
 use super::Unified;
 use super::unified::Shared;
+use crate::base::os::background::TimeLimit;
 use crate::base::{Error, ErrorKind, MemoryKind, Result, process};
 use crate::driver::Accelerator;
-use crate::lifetime::Fence;
-use crate::lifetime::fence::{self, Pending};
-use crate::pin::{Chunk, pressure};
-use crate::transfer::{DeviceMemory, DeviceSpan, HostMemory};
-use crate::transfer::{HostSpan, Span};
+use crate::lifetime::{Fence, Hold, Kind, fence};
+use crate::pin::Chunk;
 
 const HOST: isize = -1;
 
 /// The host's sole access to [`Unified`] memory. It derefs to a slice and keeps the memory alive.
 pub struct HostView<T> {
-    memory: Unified<T>,
+    pub(crate) memory: Unified<T>,
     /// The view lends out elements, so it may cross threads only as they may.
     element: std::marker::PhantomData<T>,
 }
@@ -33,10 +30,19 @@ pub struct HostView<T> {
 /// a transfer. Like kernels, copies through two views are ordered only by their streams, and leave
 /// a mix of bytes if they race.
 pub struct DeviceView {
-    shared: Arc<Shared>,
+    /// The record is that of the view's own use, and is the device's. It owns a `CountedView`.
+    pub(crate) record: Hold,
     chunks: Vec<Chunk>,
-    span: DeviceSpan,
-    fences: Pending,
+    pub(crate) writable: bool,
+}
+
+/// Counts as one device view until it is dropped.
+struct CountedView(Arc<Shared>);
+
+impl Drop for CountedView {
+    fn drop(&mut self) {
+        self.0.views.fetch_sub(1, Ordering::Release);
+    }
 }
 
 impl<T: Pod> Unified<T> {
@@ -45,11 +51,15 @@ impl<T: Pod> Unified<T> {
     pub fn host_view(&self) -> Result<HostView<T>> {
         process::check()?;
         fence::sweep();
-        let Shared { views, device, .. } = &*self.shared;
+        let Shared { views, pinned, .. } = &*self.shared;
         let take = || views.compare_exchange(0, HOST, Ordering::Acquire, Ordering::Relaxed);
         let take_later = |_| {
             // A dropped transfer's device view is let go of in the background.
-            device.janitor.settle(pressure::PATIENCE);
+            pinned
+                .record
+                .device
+                .janitor
+                .settle(TimeLimit::for_allocating());
             take()
         };
         match take().or_else(take_later) {
@@ -73,24 +83,21 @@ impl<T: Pod> Unified<T> {
                 .iter_mut()
                 .for_each(|chunk| chunk.device_address = Some(chunk.host_address as u64));
         }
-        // No vendor's copy crosses from one registration to the next.
-        let first = chunks
-            .first()
-            .filter(|_| accelerator.0.can(Capabilities::RAW_ADDRESSES));
-        let (address, len) = first.map_or((0, 0), |chunk| {
-            (chunk.device_address.unwrap_or(0), chunk.offsets.len())
-        });
-        let span = DeviceSpan::of(accelerator.0, address, len, shared.pinned.is_writable());
         let one_more = |views| (views != HOST).then_some(views + 1);
         shared
             .views
             .fetch_update(Ordering::Acquire, Ordering::Relaxed, one_more)
             .map_err(in_use)?;
+        let counted = Box::new(CountedView(Arc::clone(shared)));
         Ok(DeviceView {
-            shared: Arc::clone(shared),
+            record: Hold::new(
+                Kind::Use,
+                accelerator.0,
+                shared.pinned.record.range(),
+                counted,
+            ),
             chunks,
-            span,
-            fences: Pending::default(),
+            writable: shared.pinned.is_writable(),
         })
     }
 }
@@ -129,14 +136,6 @@ impl<T> Drop for HostView<T> {
     }
 }
 
-impl<T: Pod + Send> HostMemory for HostView<T> {}
-
-impl<T: Pod + Send> Span for HostView<T> {
-    fn span(&self) -> HostSpan<'_> {
-        self.memory.shared.pinned.span()
-    }
-}
-
 impl<T> fmt::Debug for HostView<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("HostView").field(&self.memory).finish()
@@ -161,24 +160,7 @@ impl DeviceView {
 
     /// Keeps the view in force, once dropped, until `fence` has passed.
     pub fn keep_until(&self, fence: impl Fence) {
-        self.fences.add(Arc::new(fence));
-    }
-}
-
-// SAFETY: the view keeps the first chunk alive and mapped, and no slice of it can exist.
-unsafe impl DeviceMemory for DeviceView {
-    /// The first chunk.
-    fn span(&self) -> DeviceSpan {
-        self.span
-    }
-}
-
-impl Drop for DeviceView {
-    fn drop(&mut self) {
-        let shared = Arc::clone(&self.shared);
-        fence::after(std::mem::take(self.fences.list()), move || {
-            _ = shared.views.fetch_sub(1, Ordering::Release)
-        });
+        self.record.keep_until(Arc::new(fence));
     }
 }
 

@@ -3,26 +3,27 @@
 //! No lock is held while the driver is called or the caller's memory is dropped.
 
 use std::collections::VecDeque;
-use std::sync::{Condvar, Mutex, PoisonError, Weak};
+use std::sync::Weak;
 use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::CopyStats;
 use super::memory::Source;
 use crate::base::Result;
-use crate::base::process::lock;
 use crate::lifetime::Fence;
 use crate::transfer::{Stream, StreamFence};
 
 pub(super) struct Lane {
     pub(super) stream: Stream,
     bound: u64,
-    books: Mutex<Books>,
+    progress: Mutex<Progress>,
     /// Signalled when a [`Room`] is filled or given up.
     room_settled: Condvar,
 }
 
 #[derive(Default)]
-struct Books {
+struct Progress {
     /// Oldest first.
     flights: VecDeque<Flight>,
     stats: CopyStats,
@@ -48,7 +49,7 @@ impl Lane {
         Self {
             stream,
             bound,
-            books: Mutex::default(),
+            progress: Mutex::default(),
             room_settled: Condvar::new(),
         }
     }
@@ -56,21 +57,17 @@ impl Lane {
     /// Waits for the oldest copies until `len` more bytes are within the bound, or are alone.
     pub(super) fn admit(&self, len: usize) -> Result<Room<'_>> {
         let bytes = len as u64;
-        let mut books = lock(&self.books);
+        let mut progress = self.progress.lock();
         loop {
-            let in_flight = books.stats.in_flight.current;
+            let in_flight = progress.stats.in_flight.current;
             if in_flight == 0 || in_flight.saturating_add(bytes) <= self.bound {
-                books.stats.in_flight.add(bytes);
+                progress.stats.in_flight.add(bytes);
                 return Ok(Room { lane: self, bytes });
             }
-            books = match books.flights.front().cloned() {
-                Some(oldest) => {
-                    drop(books);
-                    self.finish(&oldest)?;
-                    lock(&self.books)
-                }
-                None => (self.room_settled.wait(books)).unwrap_or_else(PoisonError::into_inner),
-            };
+            match progress.flights.front().cloned() {
+                Some(oldest) => MutexGuard::unlocked(&mut progress, || self.finish(&oldest))?,
+                None => self.room_settled.wait(&mut progress),
+            }
         }
     }
 
@@ -100,21 +97,21 @@ impl Lane {
     pub(super) fn wait(&self, end: &StreamFence) -> Result<()> {
         let since = Instant::now();
         let ended = end.wait();
-        lock(&self.books).stats.wait_seconds += since.elapsed().as_secs_f64();
+        self.progress.lock().stats.wait_seconds += since.elapsed().as_secs_f64();
         self.counting_failure(ended)
             .map_err(|error| error.context("cannot tell whether a copy has ended"))
     }
 
     pub(super) fn counting_failure<T, E>(&self, result: Result<T, E>) -> Result<T, E> {
-        result.inspect_err(|_| lock(&self.books).stats.failures += 1)
+        result.inspect_err(|_| self.progress.lock().stats.failures += 1)
     }
 
     pub(super) fn stats(&self) -> CopyStats {
-        lock(&self.books).stats
+        self.progress.lock().stats
     }
 
     fn oldest(&self) -> Option<Flight> {
-        lock(&self.books).flights.front().cloned()
+        self.progress.lock().flights.front().cloned()
     }
 
     fn finish(&self, flight: &Flight) -> Result<()> {
@@ -129,12 +126,12 @@ impl Lane {
 
     /// `flight` has ended. Another thread may have seen that first.
     fn land(&self, flight: &Flight) {
-        let mut books = lock(&self.books);
-        if (books.flights.front()).is_some_and(|oldest| oldest.number == flight.number) {
-            books.flights.pop_front();
-            books.stats.in_flight.current -= flight.bytes;
+        let mut progress = self.progress.lock();
+        if (progress.flights.front()).is_some_and(|oldest| oldest.number == flight.number) {
+            progress.flights.pop_front();
+            progress.stats.in_flight.current -= flight.bytes;
         }
-        drop(books);
+        drop(progress);
         if let Some(source) = flight.source.as_ref().and_then(Weak::upgrade) {
             source.release();
         }
@@ -145,11 +142,11 @@ impl Room<'_> {
     /// The copy has started, and ends at `end`.
     pub(super) fn fill(mut self, end: StreamFence, source: Option<Weak<dyn Source>>) {
         let bytes = std::mem::take(&mut self.bytes);
-        let mut books = lock(&self.lane.books);
-        let number = books.stats.count;
-        books.stats.count += 1;
-        books.stats.bytes += bytes;
-        books.flights.push_back(Flight {
+        let mut progress = self.lane.progress.lock();
+        let number = progress.stats.count;
+        progress.stats.count += 1;
+        progress.stats.bytes += bytes;
+        progress.flights.push_back(Flight {
             number,
             bytes,
             end,
@@ -160,7 +157,7 @@ impl Room<'_> {
 
 impl Drop for Room<'_> {
     fn drop(&mut self) {
-        lock(&self.lane.books).stats.in_flight.current -= self.bytes;
+        self.lane.progress.lock().stats.in_flight.current -= self.bytes;
         self.lane.room_settled.notify_all();
     }
 }

@@ -3,9 +3,10 @@
 //! The copy's share keeps the memory alive whatever becomes of the ticket. The memory is taken out
 //! only by someone who has seen the copy end, or whose own caller answers for it.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
-use crate::base::process::lock;
+use parking_lot::Mutex;
+
 use crate::transfer::{DeviceMemory, DeviceSpan};
 
 pub(super) struct Lent<D> {
@@ -31,12 +32,12 @@ pub(super) trait Source: Send + Sync {
 impl<D: Send> Source for Mutex<Cell<D>> {
     fn release(&self) {
         // The destructor is the caller's code, so it runs after the lock is given up.
-        let memory = lock(self).take_unless_kept();
+        let memory = self.lock().take_unless_kept();
         drop(memory);
     }
 
     fn keep(&self) -> bool {
-        let mut cell = lock(self);
+        let mut cell = self.lock();
         cell.kept = cell.memory.is_some();
         cell.kept
     }
@@ -70,21 +71,21 @@ impl<D: DeviceMemory> Lent<D> {
     }
 
     pub(super) fn is_kept(&self) -> bool {
-        lock(&self.cell).kept
+        self.cell.lock().kept
     }
 
     pub(super) fn is_released(&self) -> bool {
-        lock(&self.cell).memory.is_none()
+        self.cell.lock().memory.is_none()
     }
 
     /// As [`Source::release`], but the caller gets the memory.
     pub(super) fn release(&self) -> Option<D> {
-        lock(&self.cell).take_unless_kept()
+        self.cell.lock().take_unless_kept()
     }
 
     /// The memory, which was kept or never watched.
     pub(super) fn into_kept(self) -> D {
-        let memory = lock(&self.cell).memory.take();
+        let memory = self.cell.lock().memory.take();
         memory.expect("only watched memory that is not kept is released")
     }
 }

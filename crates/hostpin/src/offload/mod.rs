@@ -24,21 +24,23 @@ mod options;
 mod ticket;
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use accelerator_api::Capabilities;
 use lane::Lane;
 use memory::Lent;
 pub use options::Options;
+use parking_lot::Mutex;
 use serde::Serialize;
 pub use ticket::{Place, Ticket};
 
-use crate::base::process::{self, lock};
+use crate::base::Gauge;
+use crate::base::process;
 use crate::base::{Error, Failed, Policy, Result, Tag};
 use crate::driver::Accelerator;
 use crate::lifetime::fence;
+use crate::pool::PoolStats;
 use crate::pool::{AllocOptions, Buffer, Pool, PoolOptions};
-use crate::stats::{Gauge, PoolStats};
 use crate::transfer::{DeviceMemory, Stream};
 
 /// Offloads one device's memory through two streams of its own, one for each direction, and a pool
@@ -137,7 +139,7 @@ impl Engine {
             return Err(Failed::new(error, memory));
         }
         if span.is_empty() || (span.len() as u64) < self.0.options.min_bytes {
-            lock(&self.0.counts).skipped += 1;
+            self.0.counts.lock().skipped += 1;
             return Ok(Ticket::staying(self, Lent::new(memory)));
         }
         let prepared = self.collect().and_then(|()| {
@@ -184,7 +186,7 @@ impl Engine {
     /// Its figures, after [collecting](Self::collect).
     pub fn stats(&self) -> Result<Stats> {
         self.collect()?;
-        let Counts { skipped, recalled } = *lock(&self.0.counts);
+        let Counts { skipped, recalled } = *self.0.counts.lock();
         Ok(Stats {
             offloads: self.0.leaving.stats(),
             prefetches: self.0.returning.stats(),

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::Engine;
 use super::memory::Lent;
-use crate::base::process::{self, lock};
+use crate::base::process;
 use crate::base::{Error, Failed, PinState, Result};
 use crate::lifetime::Fence;
 use crate::pool::Buffer;
@@ -186,7 +186,7 @@ impl<D: DeviceMemory> Ticket<D> {
                 return Ok(());
             }
             if memory.keep() {
-                lock(&self.engine.0.counts).recalled += 1;
+                self.engine.0.counts.lock().recalled += 1;
                 return Ok(());
             }
             self.wait()?;

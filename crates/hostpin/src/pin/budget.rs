@@ -1,23 +1,40 @@
-//! The process's one budget for pinned memory, and the check that the machine has room.
+//! The process's one budget for pinned memory.
 //!
-//! Both are asked before any page is touched. A rank's share comes from the node's capacity, not
+//! It is asked before any page is touched. A rank's share comes from the node's capacity, not
 //! from what is available, which would starve the ranks that start last.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use accelerator_api::Traits;
+use parking_lot::Mutex;
+use serde::Serialize;
 
-use crate::base::os::size;
-use crate::base::process::lock;
 use crate::base::system::{self, System, page_size};
 use crate::base::{Config, Error, ErrorKind, Result, Tag, config, format_size};
+use crate::base::{Gauge, Shortfall};
 use crate::driver::Device;
-use crate::stats::{BudgetStats, Gauge};
 
 /// The share of a node's capacity that its ranks may pin together, unless a budget is set.
 pub(crate) const DEFAULT_PERCENT: u64 = 75;
+
+/// The budget.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct BudgetStats {
+    /// This process's share.
+    pub limit_bytes: u64,
+    /// Where that figure comes from, in words.
+    pub source: String,
+    /// How many ranks the node has.
+    pub ranks: u32,
+    /// `RLIMIT_MEMLOCK`, if the kernel enforces it. It binds only drivers that lock memory.
+    pub memlock_bytes: Option<u64>,
+    /// How much of the share is used. Memory that the ranks share counts as its size ÷ `ranks`.
+    pub charged_bytes: u64,
+    /// Every pinned byte, in whole pages.
+    pub pinned: Gauge,
+}
 
 /// The most that this process may pin, before `RLIMIT_MEMLOCK`.
 #[derive(Debug, Clone)]
@@ -27,25 +44,22 @@ pub(crate) struct Share {
     pub(crate) source: Arc<str>,
 }
 
-struct Books {
+struct BudgetTotals {
     pinned: Gauge,
     /// What counts against the share: memory that the ranks share counts in part.
     charged: u64,
     /// What counts against `RLIMIT_MEMLOCK`.
     locked: u64,
-    /// Memory outside the pools, which keep their own books.
+    /// Memory outside the pools, which count their own tags.
     by_tag: BTreeMap<Tag, u64>,
 }
 
-static BOOKS: Mutex<Books> = Mutex::new(Books {
+static TOTALS: Mutex<BudgetTotals> = Mutex::new(BudgetTotals {
     pinned: Gauge::ZERO,
     charged: 0,
     locked: 0,
     by_tag: BTreeMap::new(),
 });
-
-/// Bytes that were promised room and are not in memory yet.
-static PROMISED: AtomicUsize = AtomicUsize::new(0);
 
 impl Share {
     /// The share of one of `ranks` ranks under `config`.
@@ -85,7 +99,7 @@ impl Share {
     fn read(afresh: bool) -> Result<Self> {
         static KNOWN: Mutex<Option<(Arc<Config>, Share)>> = Mutex::new(None);
         let config = config::current()?;
-        let mut known = lock(&KNOWN);
+        let mut known = KNOWN.lock();
         known.take_if(|(then, _)| afresh || !Arc::ptr_eq(then, &config));
         let (_, share) = known.get_or_insert_with(|| {
             let share = Self::of(&config, system::ranks(&config).0);
@@ -99,7 +113,7 @@ impl Share {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Demand {
     pub(crate) least: usize,
-    /// Granted as far as there is room, in whole pages.
+    /// The budget grants up to this many bytes, in whole pages.
     pub(crate) most: usize,
     /// The node's ranks all map these same pages.
     pub(crate) shared: bool,
@@ -133,20 +147,21 @@ impl Charge {
         let divisor = if demand.shared { share.ranks.into() } else { 1 };
         let least = demand.least as u64;
 
-        let mut books = lock(&BOOKS);
+        let mut totals = TOTALS.lock();
         let share_room = share
             .bytes
-            .saturating_sub(books.charged)
+            .saturating_sub(totals.charged)
             .saturating_mul(divisor);
-        let memlock_room = memlock.map_or(u64::MAX, |limit| limit.saturating_sub(books.locked));
+        let memlock_room = memlock.map_or(u64::MAX, |limit| limit.saturating_sub(totals.locked));
         if let Some(limit) = memlock
             && least > memlock_room
             && memlock_room <= share_room
         {
-            return Err(memlock_error(limit, books.locked));
+            let lacking = Shortfall::Exactly((least - memlock_room) as usize);
+            return Err(memlock_error(limit, totals.locked).short_by(lacking));
         }
         if least > share_room {
-            let (limit, used) = (format_size(share.bytes), format_size(books.charged));
+            let (limit, used) = (format_size(share.bytes), format_size(totals.charged));
             return Err(Error::new(
                 ErrorKind::OverBudget,
                 format!(
@@ -154,7 +169,10 @@ impl Charge {
                      raise it with HOSTPIN_CONF=budget:SIZE",
                     share.source
                 ),
-            ));
+            )
+            .short_by(Shortfall::Exactly(
+                (least - share_room).div_ceil(divisor) as usize
+            )));
         }
         let room = share_room.min(memlock_room) & !(page_size() as u64 - 1);
         let bytes = room.min(demand.most as u64).max(least);
@@ -164,11 +182,11 @@ impl Charge {
             locks,
             tag: demand.tag,
         };
-        books.pinned.add(bytes);
-        books.charged += charge.charged;
-        books.locked += if locks { bytes } else { 0 };
+        totals.pinned.add(bytes);
+        totals.charged += charge.charged;
+        totals.locked += if locks { bytes } else { 0 };
         if let Some(tag) = demand.tag {
-            *books.by_tag.entry(tag).or_default() += bytes;
+            *totals.by_tag.entry(tag).or_default() += bytes;
         }
         Ok(charge)
     }
@@ -198,11 +216,11 @@ impl Drop for Charge {
         if self.bytes == 0 || crate::base::process::is_forked() {
             return;
         }
-        let mut books = lock(&BOOKS);
-        books.pinned.current -= self.bytes;
-        books.charged -= self.charged;
-        books.locked -= if self.locks { self.bytes } else { 0 };
-        if let Some(held) = self.tag.and_then(|tag| books.by_tag.get_mut(&tag)) {
+        let mut totals = TOTALS.lock();
+        totals.pinned.current -= self.bytes;
+        totals.charged -= self.charged;
+        totals.locked -= if self.locks { self.bytes } else { 0 };
+        if let Some(held) = self.tag.and_then(|tag| totals.by_tag.get_mut(&tag)) {
             *held -= self.bytes;
         }
     }
@@ -221,61 +239,17 @@ pub(crate) fn memlock_error(limit: u64, locked: u64) -> Error {
     Error::new(ErrorKind::MemlockLimit, message)
 }
 
-/// Room in the machine's memory that others do not count on, until the pages are in or this drops.
-#[derive(Debug, Default)]
-pub(crate) struct Headroom(AtomicUsize);
-
-impl Headroom {
-    pub(crate) fn take(bytes: usize) -> Result<Self> {
-        if bytes == 0 {
-            return Ok(Self::default());
-        }
-        let system = System::of(&*config::current()?);
-        let before = PROMISED.fetch_add(bytes, Ordering::Relaxed);
-        let headroom = Self(bytes.into());
-        let Some(available) = system.available() else {
-            return Ok(headroom);
-        };
-        let left = (available.bytes as usize).saturating_sub(before);
-        if bytes > left {
-            let message = format!(
-                "only {} of memory is available ({})",
-                size(left),
-                available.source
-            );
-            return Err(Error::new(ErrorKind::OutOfMemory, message));
-        }
-        Ok(headroom)
-    }
-
-    /// Notes that the kernel now counts `bytes` of it.
-    pub(crate) fn arrived(&self, bytes: usize) {
-        let less = |left: usize| Some(left.saturating_sub(bytes));
-        let before = self
-            .0
-            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, less)
-            .unwrap_or(0);
-        PROMISED.fetch_sub(before.min(bytes), Ordering::Relaxed);
-    }
-}
-
-impl Drop for Headroom {
-    fn drop(&mut self) {
-        self.arrived(usize::MAX);
-    }
-}
-
 pub(crate) fn stats() -> Result<BudgetStats> {
     let share = Share::current()?;
     let memlock_bytes = system::memlock_limit();
-    let books = lock(&BOOKS);
+    let totals = TOTALS.lock();
     Ok(BudgetStats {
         limit_bytes: share.bytes,
         source: share.source.to_string(),
         ranks: share.ranks,
         memlock_bytes,
-        charged_bytes: books.charged,
-        pinned: books.pinned,
+        charged_bytes: totals.charged,
+        pinned: totals.pinned,
     })
 }
 
@@ -288,10 +262,15 @@ pub(crate) fn limit_for(device: &Device) -> Result<u64> {
     Ok(Share::current()?.bytes.min(memlock.unwrap_or(u64::MAX)))
 }
 
+/// The most that the process may pin through any device.
+pub(crate) fn limit() -> u64 {
+    Share::current().map_or(u64::MAX, |share| share.bytes)
+}
+
 pub(crate) fn by_tag() -> BTreeMap<Tag, u64> {
-    lock(&BOOKS).by_tag.clone()
+    TOTALS.lock().by_tag.clone()
 }
 
 pub(crate) fn reset_peak() {
-    lock(&BOOKS).pinned.reset_peak();
+    TOTALS.lock().pinned.reset_peak();
 }

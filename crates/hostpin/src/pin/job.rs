@@ -9,7 +9,12 @@ use std::sync::Arc;
 
 use accelerator_api::{Capabilities, HostRange, RegisterFlags, Traits};
 
-use super::{Pin, PinOptions, Progress};
+use super::budget::{Charge, Demand};
+use super::headroom::Headroom;
+use super::pageable::{Pageable, PageableCause};
+use super::registry::plan::{Plan, Rules, plan};
+use super::registry::{self, Claim, Entry, Found};
+use super::{Pin, PinOptions, Progress, pressure};
 use crate::base::os::inspect::{self, Nature};
 use crate::base::os::mapping::advise;
 use crate::base::os::populate::{Fill, Populating, populate};
@@ -17,11 +22,7 @@ use crate::base::os::{self, pages_of};
 use crate::base::system::{huge_page_size, page_size};
 use crate::base::{Config, Error, ErrorKind, Policy, Result, Tag, config, process};
 use crate::driver::Device;
-use crate::pin::budget::{self, Charge, Demand, Headroom};
-use crate::pin::pageable::{Excuse, Pageable};
-use crate::pin::pressure;
-use crate::pin::registry::plan::{Plan, Rules, plan};
-use crate::pin::registry::{Claim, Found, Lease};
+use crate::lifetime::{Hold, Kind, Owned};
 
 /// Where the range comes from.
 #[derive(Debug, Clone, Copy)]
@@ -37,30 +38,14 @@ pub(crate) enum Source<'a> {
 }
 
 pub(crate) struct Job<'a> {
-    pub(crate) range: HostRange,
+    range: HostRange,
     device: &'static Device,
+    kind: Kind,
     source: Source<'a>,
     options: &'a PinOptions,
     config: Arc<Config>,
-    /// `None` in a pool, which keeps its own books.
-    pub(crate) tag: Option<Tag>,
-    /// It comes through the raw pair.
-    pub(crate) raw: bool,
     /// The budget's consent, where it was needed to choose the size.
     pub(crate) charge: Cell<Option<Charge>>,
-}
-
-/// A failure to pin.
-pub(crate) struct Refusal {
-    pub(crate) error: Error,
-    /// What could not be undone. The memory must outlive it.
-    pub(crate) stuck: Option<Lease>,
-}
-
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        Self { error, stuck: None }
-    }
 }
 
 impl Source<'_> {
@@ -73,6 +58,7 @@ impl Source<'_> {
 impl<'a> Job<'a> {
     pub(crate) fn new(
         device: &'static Device,
+        kind: Kind,
         range: HostRange,
         source: Source<'a>,
         options: &'a PinOptions,
@@ -85,10 +71,32 @@ impl<'a> Job<'a> {
             source,
             options,
             config,
-            tag: Some(options.tag),
-            raw: false,
+            kind,
             charge: Cell::new(None),
         })
+    }
+
+    /// A record for the job's range, which `owner` keeps mapped.
+    pub(crate) fn new_record(&self, owner: Owned) -> Hold {
+        Hold::new(
+            self.kind,
+            self.device,
+            self.range.start()..self.range.end(),
+            owner,
+        )
+    }
+
+    /// A pool counts its own tags.
+    fn tag(&self) -> Option<Tag> {
+        (self.kind != Kind::Slab).then_some(self.options.tag)
+    }
+
+    /// A pool first tries its own free memory and a smaller slab, and so makes room itself.
+    fn making_room<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        match self.kind {
+            Kind::Slab => attempt(),
+            _ => pressure::retrying(attempt),
+        }
     }
 
     /// Whether copies may write to the range.
@@ -103,41 +111,37 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// Pins the range, or leaves it pageable, as the policy says.
+    /// Pins `record`'s range, or leaves it pageable, as the policy says. After an error the record
+    /// keeps whatever could not be undone.
     ///
     /// # Safety
     ///
-    /// The range stays mapped until the pin, or a refusal's lease, has been released.
-    pub(crate) unsafe fn run(&self) -> Result<Pin, Refusal> {
+    /// The record is this job's, and the range stays mapped until it has been released.
+    pub(crate) unsafe fn run(&self, record: &Hold) -> Result<Pin> {
         let policy = self.options.policy.unwrap_or(self.config.pin);
         let len = self.range.len();
-        let excuse = match policy {
+        let cause = match policy {
             Policy::Never if self.options.mapped => {
                 return Err(Error::invalid(
                     "mapped memory must be pinned, but the policy is never",
-                )
-                .into());
+                ));
             }
-            Policy::Never => Excuse::POLICY,
-            // SAFETY: the caller keeps the range mapped.
-            _ => match unsafe { self.pin() } {
-                Err(Refusal { error, stuck: None }) if !self.options.mapped => {
-                    Excuse::after(error, len, policy)?
+            Policy::Never => PageableCause::POLICY,
+            // SAFETY: the caller's promise is the same.
+            _ => match unsafe { self.pin(record) } {
+                Err(error) if self.options.mapped || Entry::of(record).is_some() => {
+                    let error = error.context(format_args!("cannot pin {}", os::size(len)));
+                    return Err(pressure::naming_holders(error));
                 }
-                Err(Refusal { error, stuck }) => {
-                    let error = pressure::naming_holders(
-                        error.context(format_args!("cannot pin {}", os::size(len))),
-                    );
-                    return Err(Refusal { error, stuck });
-                }
+                Err(error) => PageableCause::after(error, len, policy)?,
                 pinned => return pinned,
             },
         };
-        Ok(Pin::Pageable(self.leave_pageable(excuse)?))
+        self.leave_pageable(record, cause)
     }
 
     /// Counts the range as pageable. Memory that we made is still brought in, since it is still RAM.
-    pub(crate) fn leave_pageable(&self, excuse: Excuse) -> Result<Pageable> {
+    pub(crate) fn leave_pageable(&self, record: &Hold, cause: PageableCause) -> Result<Pin> {
         if !matches!(
             self.source,
             Source::Existing(_)
@@ -155,7 +159,12 @@ impl<'a> Job<'a> {
             };
             brought_in.map_err(|error| pressure::naming_holders(error.context(tried())))?;
         }
-        Ok(Pageable::count(excuse, self.range.len(), self.tag))
+        record.add_charge(Box::new(Pageable::count(
+            &cause,
+            self.range.len(),
+            self.tag(),
+        )));
+        Ok(Pin::Pageable(cause))
     }
 
     /// Pins the range, whatever the policy.
@@ -163,45 +172,43 @@ impl<'a> Job<'a> {
     /// # Safety
     ///
     /// As for [`run`](Self::run).
-    pub(crate) unsafe fn pin(&self) -> Result<Pin, Refusal> {
+    pub(crate) unsafe fn pin(&self, record: &Hold) -> Result<Pin> {
         let plan = plan(self.range.start()..self.range.end(), &self.rules())?;
         let flags = self.flags()?;
-        let found = self
-            .device
-            .driver
-            .registry
-            .find(self.device, self.range, flags)?;
-        let mut claim = match (found, self.source) {
-            (Found::Shared(lease), Source::Existing(_)) => return Ok(Pin::Ours(lease)),
+        let mut claim = match (registry::find(record, self.range, flags)?, self.source) {
+            (Found::Shared(other), Source::Existing(_)) => {
+                let pin = Pin::Ours(Arc::clone(&other));
+                record.share(other);
+                return Ok(pin);
+            }
             (found, _) => found.exclusive()?,
         };
-        claim.raw = self.raw;
         if matches!(self.source, Source::Existing(_)) && claim.is_foreign(&plan)? {
             if self.options.mapped {
                 let message = format!(
                     "someone else has pinned {}, so hostpin cannot map it",
                     self.range
                 );
-                return Err(Error::new(ErrorKind::Overlap, message).into());
+                return Err(Error::new(ErrorKind::Overlap, message));
             }
             return Ok(Pin::Foreign);
         }
         self.device
             .require(Capabilities::REGISTER, "registering memory")?;
-        let mut charge = self.charge.take().map_or_else(|| self.pay(), Ok)?;
+        claim.pay_with(self.charge.take().map_or_else(|| self.pay(), Ok)?);
         // SAFETY: the caller keeps the range mapped.
-        match self.bring_in(|pages| unsafe { self.register(&mut claim, &plan, &mut charge, pages) })
-        {
-            Ok(()) => Ok(Pin::Ours(claim.finish(plan.chunks))),
-            Err(error) => Err(match claim.roll_back() {
-                None => name_memlock(error).into(),
-                stuck => Refusal {
-                    error: error
-                        .and("undoing it failed too, so a part stays pinned until a trim succeeds"),
-                    stuck,
-                },
-            }),
-        }
+        let Err(error) = self.bring_in(|pages| unsafe { self.register(&mut claim, &plan, pages) })
+        else {
+            claim.finish(plan.chunks);
+            return Ok(Pin::Ours(Arc::clone(record)));
+        };
+        drop(claim);
+        Err(match Entry::of(record) {
+            None => name_memlock(error),
+            Some(_) => {
+                error.and("undoing it failed too, so a part stays pinned until a trim succeeds")
+            }
+        })
     }
 
     fn rules(&self) -> Rules {
@@ -240,23 +247,13 @@ impl<'a> Job<'a> {
             Source::Shared { .. } | Source::Existing(Nature { shared: true, .. })
         );
         let bytes = pages_of(self.range).1;
-        let take = || {
-            Charge::take(
-                self.device,
-                Demand {
-                    least: bytes,
-                    most: bytes,
-                    shared,
-                    tag: self.tag,
-                },
-            )
+        let demand = Demand {
+            least: bytes,
+            most: bytes,
+            shared,
+            tag: self.tag(),
         };
-        let could_fit = shared || bytes as u64 <= budget::limit_for(self.device)?;
-        if could_fit {
-            pressure::retrying(take)
-        } else {
-            take()
-        }
+        self.making_room(|| Charge::take(self.device, demand))
     }
 
     /// Runs `lead` while the missing pages are faulted in. It gets `None` if there are none.
@@ -269,7 +266,7 @@ impl<'a> Job<'a> {
                 if let Fill::Reserve(file) = fill {
                     let has = rustix::fs::fstat(file).map_or(0, |stat| stat.st_blocks as usize);
                     let lacks = self.range.len().saturating_sub(has * 512);
-                    pressure::retrying(|| Headroom::take(lacks))?;
+                    self.making_room(|| Headroom::take(lacks))?;
                 }
                 (inspect::missing_bytes(self.range)?, fill)
             }
@@ -285,7 +282,7 @@ impl<'a> Job<'a> {
                 }
             }
         };
-        let headroom = pressure::retrying(|| Headroom::take(missing))?;
+        let headroom = self.making_room(|| Headroom::take(missing))?;
         if matches!(fill, Fill::Private) && missing > self.range.len() / 2 {
             self.ask_for_huge_pages();
         }
@@ -317,18 +314,16 @@ impl<'a> Job<'a> {
     /// As for [`run`](Self::run).
     unsafe fn register(
         &self,
-        claim: &mut Claim,
+        claim: &mut Claim<'_>,
         plan: &Plan,
-        charge: &mut Charge,
         pages: Option<&Populating<'_>>,
     ) -> Result<()> {
         let mut registered = 0;
-        for (index, piece) in plan.pieces.iter().enumerate() {
+        for piece in &plan.pieces {
             let end = piece.range.end.min(self.range.end());
             self.wait_for(pages, end, registered)?;
-            let last = index + 1 == plan.pieces.len();
             // SAFETY: the caller keeps the range mapped.
-            pressure::retrying(|| unsafe { claim.register(piece, last, charge) })?;
+            self.making_room(|| unsafe { claim.register(piece) })?;
             registered = end - self.range.start();
         }
         self.report(registered, registered)

@@ -1,13 +1,25 @@
 //! Memory that was not pinned: whether the policy allows that, the one warning, and the counts.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use crate::base::Gauge;
 use crate::base::os::size;
-use crate::base::process::{self, lock};
+use crate::base::process;
 use crate::base::{Error, ErrorKind, Policy, Reason, Result, Tag};
 use crate::pin::pressure;
-use crate::stats::PageableStats;
+
+/// Memory that is pageable for one reason.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize)]
+#[non_exhaustive]
+pub struct PageableStats {
+    /// How much.
+    pub bytes: Gauge,
+    /// How many times it has happened.
+    pub count: u64,
+}
 
 struct Counts {
     by_reason: BTreeMap<Reason, PageableStats>,
@@ -22,13 +34,13 @@ static COUNTS: Mutex<Counts> = Mutex::new(Counts {
 });
 
 /// Why some memory is to be pageable.
-#[derive(Debug)]
-pub(crate) struct Excuse {
+#[derive(Debug, Clone)]
+pub(crate) struct PageableCause {
     pub(crate) reason: Reason,
     pub(crate) error: Option<Error>,
 }
 
-impl Excuse {
+impl PageableCause {
     pub(crate) const POLICY: Self = Self {
         reason: Reason::Policy,
         error: None,
@@ -59,30 +71,34 @@ impl Excuse {
 /// Pageable bytes that are counted until this drops.
 #[derive(Debug)]
 pub(crate) struct Pageable {
-    pub(crate) excuse: Excuse,
+    reason: Reason,
     bytes: u64,
-    /// `None` in a pool, which keeps its own books.
+    /// This is `None` in a pool, which counts its own tags.
     tag: Option<Tag>,
 }
 
 impl Pageable {
-    pub(crate) fn count(excuse: Excuse, len: usize, tag: Option<Tag>) -> Self {
+    pub(crate) fn count(cause: &PageableCause, len: usize, tag: Option<Tag>) -> Self {
         let bytes = len as u64;
-        let mut counts = lock(&COUNTS);
-        let stats = counts.by_reason.entry(excuse.reason).or_default();
+        let mut counts = COUNTS.lock();
+        let stats = counts.by_reason.entry(cause.reason).or_default();
         stats.bytes.add(bytes);
         stats.count += 1;
         if let Some(tag) = tag {
             *counts.by_tag.entry(tag).or_default() += bytes;
         }
-        if let Some(error) = &excuse.error
-            && !counts.warned.contains(&excuse.reason)
+        if let Some(error) = &cause.error
+            && !counts.warned.contains(&cause.reason)
         {
-            counts.warned.push(excuse.reason);
+            counts.warned.push(cause.reason);
             drop(counts);
             log::warn!("{error}. Using pageable memory, which copies more slowly");
         }
-        Self { excuse, bytes, tag }
+        Self {
+            reason: cause.reason,
+            bytes,
+            tag,
+        }
     }
 }
 
@@ -91,10 +107,10 @@ impl Drop for Pageable {
         if process::is_forked() {
             return;
         }
-        let mut counts = lock(&COUNTS);
+        let mut counts = COUNTS.lock();
         counts
             .by_reason
-            .entry(self.excuse.reason)
+            .entry(self.reason)
             .or_default()
             .bytes
             .current -= self.bytes;
@@ -105,15 +121,16 @@ impl Drop for Pageable {
 }
 
 pub(crate) fn by_reason() -> BTreeMap<Reason, PageableStats> {
-    lock(&COUNTS).by_reason.clone()
+    COUNTS.lock().by_reason.clone()
 }
 
 pub(crate) fn by_tag() -> BTreeMap<Tag, u64> {
-    lock(&COUNTS).by_tag.clone()
+    COUNTS.lock().by_tag.clone()
 }
 
 pub(crate) fn reset_peaks() {
-    lock(&COUNTS)
+    COUNTS
+        .lock()
         .by_reason
         .values_mut()
         .for_each(|stats| stats.bytes.reset_peak());

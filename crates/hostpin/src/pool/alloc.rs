@@ -2,7 +2,7 @@
 //! free ranges; other threads' caches; a new slab, for which idle ones may go;
 //! everything that the process can spare; waiting; and the policy.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::block::{Block, Home};
@@ -11,13 +11,12 @@ use super::local::with_own_or_new;
 use super::slab::Role;
 use super::state::{Leaving, Search, State};
 use super::{AllocOptions, Shared, trace};
+use crate::base::os::background::TimeLimit;
 use crate::base::os::round_up;
-use crate::base::process::{self, lock};
-use crate::base::{Config, Error, ErrorKind, Policy, Result, Tag, config};
-use crate::lifetime::fence::{self, Pending};
-use crate::pin::budget;
-use crate::pin::pageable::Excuse;
-use crate::pin::pressure::{self, PATIENCE};
+use crate::base::{Config, Error, ErrorKind, Policy, Result, Tag, config, process};
+use crate::lifetime::fence;
+use crate::pin::pageable::PageableCause;
+use crate::pin::{budget, pressure};
 
 #[derive(Debug, Clone, Copy)]
 struct Request {
@@ -77,17 +76,18 @@ impl Shared {
             }
         }
         let config = config::current()?;
-        let excuse = match chosen.unwrap_or(config.pin) {
-            Policy::Never => Excuse::POLICY,
+        let cause = match chosen.unwrap_or(config.pin) {
+            Policy::Never => PageableCause::POLICY,
             policy => match self.pin_within(request, options.wait, &config) {
                 Ok(found) => return Ok(found),
-                Err(error) => Excuse::after(error, request.len, policy)?,
+                Err(error) => PageableCause::after(error, request.len, policy)?,
             },
         };
-        let loose = Box::new(self.map_loose(request.capacity, request.align, excuse, &config)?);
+        let map = || self.map_pageable(request.capacity, request.align, cause.clone(), &config);
+        let memory = Box::new(pressure::retrying(map)?);
         Ok((
             self.locked(request.size, |state, _| {
-                self.hand_out(state, request, Home::Loose(loose))
+                self.hand_out(state, request, Home::Unpooled(memory))
             }),
             true,
         ))
@@ -101,24 +101,23 @@ impl Shared {
         work: impl FnOnce(&mut State, &mut Leaving) -> R,
     ) -> R {
         let mut leaving = Leaving::default();
-        let result = with_own_or_new(self, |cache| {
-            let mut state = lock(&self.state);
+        with_own_or_new(self, |cache| {
+            let mut state = self.state.lock();
             if let Some(cache) = cache {
-                cache.0.with(|contents| match size {
+                let contents = &mut cache.0.lock();
+                match size {
                     Size::Small => state.empty(contents, &[], &mut leaving),
                     // A large block that is kept whole here could be merged into a better fit.
                     Size::Large => {
                         contents.expect(state.serial + 1);
                         state.empty(contents, &[Size::Large], &mut leaving);
                     }
-                });
+                }
             }
             let result = work(&mut state, &mut leaving);
             state.count_idle();
             result
-        });
-        self.release(leaving);
-        result
+        })
     }
 
     fn hand_out(
@@ -128,7 +127,7 @@ impl Shared {
         mut home: Home,
     ) -> Box<Block> {
         let start = match &mut home {
-            Home::Loose(loose) => loose.start,
+            Home::Unpooled(memory) => memory.record.start,
             Home::Slab {
                 taken, cacheable, ..
             } => {
@@ -149,7 +148,7 @@ impl Shared {
             tag,
             pool: Arc::clone(self),
             home,
-            fences: Pending::default(),
+            record: OnceLock::new(),
         };
         state.ledger.allocated(len, block.occupied(), tag);
         Box::new(block)
@@ -200,13 +199,13 @@ impl Shared {
         wait: Duration,
         config: &Config,
     ) -> Result<Found> {
-        let started = Instant::now();
+        let (started, limit) = (Instant::now(), TimeLimit::for_allocating());
         if request.capacity as u64 > budget::limit_for(self.device)? {
             // It can never fit, so nothing is given up for it. The budget words the error.
             return self.grow_by(request, request.capacity, config);
         }
-        let mut error = match self.grow(request, config) {
-            Err(error) if pressure::is_shortage(&error) => error,
+        let mut error = match self.grow(request, limit, config) {
+            Err(error) if error.shortfall().is_some() => error,
             done => return done,
         };
         let mut pause = Duration::from_micros(50);
@@ -214,14 +213,11 @@ impl Shared {
             if let Some(block) = self.scavenge(request) {
                 return Ok((block, false));
             }
-            // A driver that refused has already been asked twice, with this in between.
-            if error.driver_error().is_none() || !wait.is_zero() {
-                pressure::relieve(PATIENCE);
-                error = match self.grow_by(request, request.capacity, config) {
-                    Err(error) if pressure::is_shortage(&error) => error,
-                    done => return done,
-                };
-            }
+            let grow = || self.grow_by(request, request.capacity, config);
+            error = match pressure::retry_after(error, limit, grow) {
+                Err(error) if error.shortfall().is_some() => error,
+                done => return done,
+            };
             let Some(left) = wait.checked_sub(started.elapsed()) else {
                 return Err(error);
             };
@@ -230,7 +226,12 @@ impl Shared {
         }
     }
 
-    fn grow(self: &Arc<Self>, request: Request, config: &Config) -> Result<Found> {
+    fn grow(
+        self: &Arc<Self>,
+        request: Request,
+        limit: TimeLimit,
+        config: &Config,
+    ) -> Result<Found> {
         let largest = self.device.info().max_registration.unwrap_or(usize::MAX);
         let (wanted, released) = self.locked(request.size, |state, leaving| {
             let wanted = state
@@ -240,10 +241,10 @@ impl Shared {
             (wanted, !leaving.slabs.is_empty())
         });
         if released {
-            self.device.janitor.settle(PATIENCE);
+            self.device.janitor.settle(limit);
         }
         let grown = self.grow_by(request, wanted, config);
-        lock(&self.state).growth.coming -= wanted;
+        self.state.lock().growth.coming -= wanted;
         match grown {
             // The driver or the machine may have room for the block, if not for a whole slab.
             Err(error) if wanted > request.capacity && is_not_ours(&error) => {
@@ -293,12 +294,11 @@ impl Shared {
     pub(super) fn take_back(self: &Arc<Self>, block: Box<Block>) {
         let mut leaving = Leaving::default();
         with_own_or_new(self, |cache| {
-            let mut state = lock(&self.state);
+            let mut state = self.state.lock();
             if let Some(cache) = cache {
-                cache.0.with(|contents| {
-                    let sizes = contents.after_refusing(block.capacity);
-                    state.empty(contents, sizes, &mut leaving);
-                });
+                let contents = &mut cache.0.lock();
+                let sizes = contents.after_refusing(block.capacity);
+                state.empty(contents, sizes, &mut leaving);
             }
             state
                 .ledger
@@ -306,7 +306,6 @@ impl Shared {
             state.give(block, &mut leaving);
             state.count_idle();
         });
-        self.release(leaving);
     }
 
     /// Counts a block as dropped and still in use.
@@ -332,7 +331,7 @@ impl Shared {
             })?);
             left -= len;
         }
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         for slab in slabs {
             state.add(Size::Large, slab, false);
         }
@@ -343,6 +342,6 @@ impl Shared {
 
 /// Whether a limit other than the budget was reached. Slabs shrink to the budget by themselves.
 fn is_not_ours(error: &Error) -> bool {
-    pressure::is_shortage(error)
+    error.shortfall().is_some()
         && (error.driver_error().is_some() || error.kind() == ErrorKind::OutOfMemory)
 }

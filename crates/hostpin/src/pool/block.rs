@@ -1,16 +1,14 @@
-//! A piece of memory that a pool has handed out. Its record lives on the heap, never in the pages.
+//! A piece of memory that a pool has handed out. What is known of it lives on the heap, never in the
+//! pages, where a device could overwrite it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::arena::{RangeId, Taken};
 use super::class::Size;
-use super::slab::Loose;
 use super::{Shared, local, trace};
-use crate::base::Tag;
-use crate::base::os::between;
-use crate::base::process::{self, lock};
-use crate::lifetime::fence::{self, Pending};
-use crate::pin::registry::Entry;
+use crate::base::{Tag, process};
+use crate::lifetime::{Hold, Kind, Record, index};
+use crate::pin::Pinned;
 
 pub(super) struct Block {
     pub(super) start: usize,
@@ -23,7 +21,9 @@ pub(super) struct Block {
     pub(super) cut: bool,
     pub(super) pool: Arc<Shared>,
     pub(super) home: Home,
-    pub(super) fences: Pending,
+    /// It gets a record with its first fence, or when its address must find it. An unused record
+    /// stays with the block in a thread's cache, so that the next user need not make one.
+    pub(super) record: OnceLock<Hold>,
 }
 
 pub(super) type Place = (Size, RangeId);
@@ -32,11 +32,11 @@ pub(super) enum Home {
     Slab {
         arena: Size,
         taken: Taken,
-        entry: Arc<Entry>,
+        slab: Arc<Record>,
         cacheable: bool,
     },
-    /// Pageable memory of its own, which is never kept for reuse.
-    Loose(Box<Loose>),
+    /// The block is pageable memory of its own, which is never kept for reuse.
+    Unpooled(Box<Pinned>),
 }
 
 impl Block {
@@ -44,65 +44,113 @@ impl Block {
     pub(super) fn place(&self) -> Option<Place> {
         match self.home {
             Home::Slab { arena, taken, .. } => Some((arena, taken.id)),
-            Home::Loose(_) => None,
+            Home::Unpooled(_) => None,
         }
     }
 
     /// The pinned bytes that it occupies.
     pub(super) fn occupied(&self) -> usize {
-        if let Home::Slab { .. } = self.home {
-            self.capacity
-        } else {
-            0
+        self.place().map_or(0, |_| self.capacity)
+    }
+
+    /// The record of the memory that it was cut from.
+    #[inline]
+    pub(super) fn slab(&self) -> &Record {
+        match &self.home {
+            Home::Slab { slab, .. } => slab,
+            Home::Unpooled(memory) => &memory.record,
         }
+    }
+
+    #[inline]
+    pub(super) fn record(&self) -> &Hold {
+        self.record.get_or_init(|| {
+            let range = self.start..self.start + self.capacity;
+            Hold::new(Kind::Block, self.pool.device, range, Box::new(()))
+        })
+    }
+
+    /// Its record, which is in the index and covers all of it.
+    #[inline]
+    pub(super) fn indexed_record(&mut self) -> &Hold {
+        // A record made while the block was cut short no longer covers it. It has no user.
+        if self
+            .record
+            .get()
+            .is_some_and(|it| it.capacity < self.capacity)
+        {
+            self.record.take();
+        }
+        let record = self.record();
+        index::insert(record);
+        index::remember(record);
+        record
     }
 
     /// Gives the block back to its pool, for reuse once nothing else needs it.
     #[inline]
-    pub(super) fn free(mut self: Box<Self>) {
+    pub(super) fn free(self: Box<Self>) {
         if !process::is_running() {
             return std::mem::forget(self);
         }
-        let plain =
-            matches!(&self.home, Home::Slab { entry, cacheable: true, .. } if !entry.has_sharers());
-        if plain && self.fences.list().is_empty() {
+        let in_use = self.record.get().is_some_and(|record| record.shut());
+        self.free_shut(in_use);
+    }
+
+    /// [`free`](Self::free), once its record has been shut.
+    #[inline]
+    fn free_shut(mut self: Box<Self>, in_use: bool) {
+        if !in_use
+            && matches!(&self.home, Home::Slab { slab, cacheable: true, .. } if !slab.is_shared())
+        {
             match local::put(self) {
                 None => return,
                 Some(block) => self = block,
             }
         }
-        self.free_slowly();
+        self.free_slowly(in_use);
     }
 
     #[inline(never)]
-    fn free_slowly(mut self: Box<Self>) {
+    fn free_slowly(mut self: Box<Self>, in_use: bool) {
         let pool = Arc::clone(&self.pool);
         if pool.traced {
             trace::record(trace::Action::Free, self.start, self.requested);
         }
-        let shared = match &self.home {
-            Home::Slab { entry, .. } if entry.has_sharers() => Some(Arc::clone(entry)),
-            _ => None,
-        };
-        let fences = std::mem::take(self.fences.list());
-        if shared.is_none() && fences.is_empty() {
+        // Ranges that were registered or borrowed inside the block hold only its slab so far.
+        let mut inside = Vec::new();
+        if self.slab().is_shared() {
+            inside = index::overlapping(self.start..self.start + self.capacity);
+            inside.retain(|it| matches!(it.kind, Kind::Lent | Kind::Raw | Kind::Use));
+        }
+        if !in_use && inside.is_empty() {
             return pool.take_back(self);
         }
-        let range = between(self.start, self.start + self.capacity);
         pool.park(&self);
-        let parked: Arc<dyn Send + Sync> = Arc::new(Parked(Some(self)));
-        if let Some(entry) = shared {
-            entry
-                .device
-                .driver
-                .registry
-                .hold_for_sharers(&entry, range, &parked);
+        self.record();
+        let record = self.record.take().expect("it was made just now");
+        record.set_owner(Box::new(Parked(Some(self))));
+        for inner in inside {
+            inner.lie_within(record.clone());
         }
-        fence::after(fences, || drop(parked));
     }
 }
 
-/// A block that was dropped while in use. Each of its users holds a reference to this.
+/// Frees the block that was [deposited](super::Buffer::into_address) at `start`, if there is one.
+#[inline]
+pub(crate) fn free_at(start: usize) -> bool {
+    let withdraw = |record: &Record| (record.start == start).then(|| record.withdraw())?;
+    let Some((block, in_use)) = index::ask_blocks(start, withdraw) else {
+        return false;
+    };
+    match block.downcast::<Block>() {
+        Ok(block) if process::is_running() => block.free_shut(in_use),
+        block => std::mem::forget(block),
+    }
+    true
+}
+
+/// A block that was freed while in use. Its record drops this, which gives it back to its pool.
 struct Parked(Option<Box<Block>>);
 
 impl Drop for Parked {
@@ -110,8 +158,8 @@ impl Drop for Parked {
         match self.0.take() {
             Some(block) if process::is_running() => {
                 let pool = Arc::clone(&block.pool);
-                let leaving = lock(&pool.state).unpark(block);
-                pool.release(leaving);
+                let leaving = pool.state.lock().unpark(block);
+                drop(leaving);
             }
             block => std::mem::forget(block),
         }

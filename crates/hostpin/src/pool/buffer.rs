@@ -8,10 +8,10 @@ use std::{fmt, ptr, slice};
 use bytemuck::Pod;
 
 use super::block::{Block, Home};
-use crate::base::{Error, PinState, Reason};
+use crate::base::{Error, PinState, Reason, process};
 use crate::lifetime::Fence;
-use crate::transfer::HostMemory;
-use crate::transfer::{HostSpan, Route, Span};
+use crate::pin::registry::Entry;
+use crate::pin::{HostSpan, Route};
 
 /// Elements from a [`Pool`](crate::Pool). It derefs to a slice, and goes back to the pool when it
 /// is dropped, on any thread.
@@ -36,16 +36,17 @@ impl<T> Buffer<T> {
     /// Whether it is pinned.
     pub fn state(&self) -> PinState {
         match self.block.as_ref().map(|block| &block.home) {
-            None => PinState::Pageable(Reason::Empty),
-            Some(Home::Slab { entry, .. }) => entry.state(),
-            Some(Home::Loose(loose)) => PinState::Pageable(loose.pageable.excuse.reason),
+            Some(Home::Unpooled(memory)) => memory.state(),
+            _ => self
+                .entry()
+                .map_or(PinState::Pageable(Reason::Empty), Entry::state),
         }
     }
 
     /// The failure that left it pageable.
     pub fn why_pageable(&self) -> Option<&Error> {
         match &self.block.as_ref()?.home {
-            Home::Loose(loose) => loose.pageable.excuse.error.as_ref(),
+            Home::Unpooled(memory) => memory.why_pageable(),
             Home::Slab { .. } => None,
         }
     }
@@ -63,16 +64,13 @@ impl<T> Buffer<T> {
     /// This is for copies that hostpin does not run: see [`Stream::fence`](crate::Stream::fence).
     /// It does not keep slices away from such a copy.
     pub fn keep_until(&self, fence: impl Fence) {
-        if let Some(block) = &self.block {
-            block.fences.add(Arc::new(fence));
-        }
+        self.keep_until_shared(Arc::new(fence));
     }
 
     /// Whether every fence that it was given has passed.
     pub fn fences_have_passed(&mut self) -> bool {
-        self.block
-            .as_mut()
-            .is_none_or(|block| block.fences.have_passed())
+        let record = self.block.as_ref().and_then(|block| block.record.get());
+        record.is_none_or(|record| process::is_running() && record.fences_have_passed())
     }
 
     /// Shortens it to at most `len` elements. It keeps all its memory.
@@ -133,27 +131,48 @@ impl<T> Drop for Buffer<T> {
     }
 }
 
-impl<T: Pod + Send> HostMemory for Buffer<T> {}
-
-impl<T: Pod + Send> Span for Buffer<T> {
-    fn span(&self) -> HostSpan<'_> {
-        let route = match self.block.as_ref().map(|block| &block.home) {
-            Some(Home::Slab { entry, .. }) => Route::Pinned(entry),
-            // It is pageable because nothing more may be pinned, and that includes a ring.
-            _ => Route::Direct,
-        };
+impl<T> Buffer<T> {
+    pub(crate) fn span(&self) -> HostSpan<'_> {
         HostSpan {
             start: self.as_raw().addr(),
             len: self.len * size_of::<T>(),
             writable: true,
-            route,
+            // A block is pageable because nothing more may be pinned, and that includes a ring.
+            route: self.entry().map_or(Route::Direct, Route::Pinned),
+            owned: None,
         }
     }
 
-    fn drop_after(self, fence: Arc<dyn Fence>) {
-        if let Some(block) = &self.block {
-            block.fences.add(fence);
+    pub(crate) fn keep_until_shared(&self, fence: Arc<dyn Fence>) {
+        match &self.block {
+            _ if !process::is_running() => std::mem::forget(fence),
+            Some(block) => block.record().keep_until(fence),
+            None => {}
         }
+    }
+
+    fn entry(&self) -> Option<&Entry> {
+        Entry::of(self.block.as_ref()?.slab())
+    }
+}
+
+impl Buffer<u8> {
+    /// Lets its addresses find a buffer that has just been allocated.
+    pub(crate) fn make_findable(&mut self) {
+        if let Some(block) = &mut self.block {
+            block.indexed_record().open(self.len, true);
+        }
+    }
+
+    /// Leaves a buffer that has just been allocated with its own record, until [`free_at`](super::free_at).
+    /// It counts as `len` bytes long.
+    #[inline]
+    pub(crate) fn into_address(mut self, len: usize) -> *mut u8 {
+        let start = self.as_raw();
+        if let Some(mut block) = self.block.take() {
+            Arc::clone(block.indexed_record()).deposit(len, true, block);
+        }
+        start
     }
 }
 

@@ -5,9 +5,9 @@
 
 use super::block::{Block, Place};
 use super::class::{CLASSES, Size, capacity_for, small_class};
-use super::latch::Latch;
 use super::ledger::Ledger;
 use crate::base::Tag;
+use crate::base::sync::Mutex;
 
 const MOST_SMALL_BYTES: usize = 1 << 20;
 const MOST_IN_CLASS: usize = 256;
@@ -18,7 +18,7 @@ const HABIT: u32 = 8;
 /// Aligned so that two threads' caches never share a cache line.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct Cache(pub(super) Latch<Contents>);
+pub(super) struct Cache(pub(super) Mutex<Contents>);
 
 #[expect(clippy::vec_box, reason = "a buffer takes its box with it")]
 pub(super) struct Contents {

@@ -1,7 +1,7 @@
 //! A pool's running counts. A thread's cache keeps changes of its own, which are folded in later.
 
+use crate::base::Gauge;
 use crate::base::Tag;
-use crate::stats::Gauge;
 
 /// A count, and the highest that it has been. It is negative where frees are folded in first.
 #[derive(Debug, Clone, Copy, Default)]

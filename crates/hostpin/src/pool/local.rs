@@ -42,9 +42,7 @@ fn with_own<R>(pool: *const Shared, work: impl FnOnce(&Arc<Cache>) -> R) -> Opti
 
 #[inline]
 pub(super) fn take(pool: &Shared, len: usize, align: usize, tag: Tag) -> Option<Box<Block>> {
-    with_own(pool, |cache| {
-        cache.0.try_with(|contents| contents?.take(len, align, tag))
-    })?
+    with_own(pool, |cache| cache.0.try_lock()?.take(len, align, tag))?
 }
 
 /// Keeps `block` for this thread, or gives it back.
@@ -53,11 +51,9 @@ pub(super) fn put(block: Box<Block>) -> Option<Box<Block>> {
     let pool = Arc::as_ptr(&block.pool);
     let mut block = Some(block);
     with_own(pool, |cache| {
-        cache.0.try_with(|contents| {
-            if let Some(contents) = contents {
-                block = block.take().and_then(|block| contents.put(block));
-            }
-        });
+        if let Some(mut contents) = cache.0.try_lock() {
+            block = block.take().and_then(|block| contents.put(block));
+        }
     });
     block
 }

@@ -1,9 +1,11 @@
 //! Counts what a pool has mapped, for exactly as long as it is mapped.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use crate::base::process::{self, lock};
-use crate::stats::Gauge;
+use parking_lot::Mutex;
+
+use crate::base::Gauge;
+use crate::base::process;
 
 /// What a pool has mapped. It has a lock of its own, since memory is unmapped on any thread.
 #[derive(Debug, Clone, Copy, Default)]
@@ -27,7 +29,7 @@ impl Held {
             bytes: bytes as u64,
             pageable: if pageable { bytes as u64 } else { 0 },
         };
-        let mut mapped = lock(mapped);
+        let mut mapped = mapped.lock();
         mapped.all.add(held.bytes);
         mapped.pageable.add(held.pageable);
         held
@@ -37,7 +39,7 @@ impl Held {
 impl Drop for Held {
     fn drop(&mut self) {
         if !process::is_forked() {
-            let mut mapped = lock(&self.mapped);
+            let mut mapped = self.mapped.lock();
             mapped.all.current -= self.bytes;
             mapped.pageable.current -= self.pageable;
         }

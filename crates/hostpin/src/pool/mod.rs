@@ -1,5 +1,17 @@
-//! Pools of pinned memory. Slabs are registered and charged once, then split best-fit and merged
-//! when freed. A block is never handed out again while a fence or a registration still needs it.
+//! Pools of pinned memory.
+//!
+//! A pool pins slabs, and cuts blocks from them. A slab is registered and charged once, and has a
+//! record like any other memory. `arena` keeps the slabs' free ranges, merging neighbours, and
+//! `growth` decides where a block goes and how large the next slab is. Both are arithmetic alone.
+//! Small and large blocks have separate arenas, so that a small one does not keep a large slab.
+//!
+//! One lock guards a pool's `state`. Each thread also has a `cache` of the blocks that it freed
+//! last, behind a lock that only a drain contends for. A hit there touches nothing shared. No driver
+//! or system call is made under either lock: what must go is dropped once they are released.
+//!
+//! A freed block goes to the thread's cache, or else to its arena. But it may still be in use, by a
+//! fence, a copy or a registration inside it. Then it becomes the owner in a record of its own, and
+//! comes back through the release path. A block that never has a second holder needs no record.
 
 mod alloc;
 mod arena;
@@ -8,36 +20,38 @@ mod buffer;
 mod cache;
 mod class;
 mod growth;
-mod latch;
 mod ledger;
 mod local;
 mod mapped;
 mod options;
+mod reclaim;
 mod slab;
 mod state;
+mod stats;
 pub(crate) mod trace;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Once, Weak};
 
+pub(crate) use block::free_at;
 pub use buffer::Buffer;
 use bytemuck::Pod;
 use cache::Cache;
 use class::Size;
-use ledger::Level;
 use mapped::Mapped;
 pub use options::{AllocOptions, PoolOptions};
+use parking_lot::Mutex;
 use state::{Leaving, State};
+pub use stats::PoolStats;
 
+use crate::base::os::background::TimeLimit;
 use crate::base::os::bytes_of;
-use crate::base::process::{self, lock};
-use crate::base::{Error, Policy, Result, Tag, config};
-use crate::driver::Accelerator;
-use crate::driver::Device;
+use crate::base::{Error, Policy, Result, config, process, sync};
+use crate::driver::{Accelerator, Device, PerDevice};
 use crate::lifetime::fence;
 use crate::pin::pressure;
-use crate::stats::PoolStats;
 
+static DEFAULT_POOL: PerDevice<Pool> = PerDevice::new();
 static POOLS: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
 
 /// A pool of pinned memory. All pools share the process's budget.
@@ -58,12 +72,12 @@ pub(crate) struct Shared {
     options: PoolOptions,
     /// Every allocation is recorded, so none is cached.
     traced: bool,
-    state: Mutex<State>,
+    state: sync::Mutex<State>,
     mapped: Arc<Mutex<Mapped>>,
 }
 
 pub(crate) fn all() -> Vec<Arc<Shared>> {
-    lock(&POOLS).iter().filter_map(Weak::upgrade).collect()
+    POOLS.lock().iter().filter_map(Weak::upgrade).collect()
 }
 
 impl Accelerator {
@@ -82,12 +96,17 @@ impl Accelerator {
     /// The default pool. Devices share one if a registration serves both and they are on one NUMA node.
     #[inline]
     pub fn pool(&self) -> Result<&'static Pool> {
-        self.0.pool.get().map_or_else(|| default_pool(self.0), Ok)
+        DEFAULT_POOL
+            .slot(self.0)
+            .get()
+            .map_or_else(|| default_pool(self.0), Ok)
     }
 
     /// A separate pool.
     pub fn new_pool(&self, options: PoolOptions) -> Result<Pool> {
         process::check()?;
+        static SIGNED_UP: Once = Once::new();
+        SIGNED_UP.call_once(|| pressure::sign_up(&reclaim::Pools));
         let trace = config::current()?.trace.clone();
         trace.as_deref().map(trace::start).transpose()?;
         let (state, mapped) = Default::default();
@@ -98,7 +117,7 @@ impl Accelerator {
             state,
             mapped,
         });
-        let mut pools = lock(&POOLS);
+        let mut pools = POOLS.lock();
         pools.retain(|pool| pool.strong_count() > 0);
         pools.push(Arc::downgrade(&shared));
         Ok(Pool {
@@ -113,16 +132,16 @@ fn default_pool(device: &'static Device) -> Result<&'static Pool> {
     static DEFAULTS: Mutex<Vec<Pool>> = Mutex::new(Vec::new());
     process::check()?;
     let config = config::current()?;
-    let mut defaults = lock(&DEFAULTS);
+    let mut defaults = DEFAULTS.lock();
     let suits =
         |pool: &&Pool| pool.shared.device.serves(device) && pool.shared.device.node == device.node;
     if let Some(pool) = defaults.iter().find(suits) {
-        return Ok(device.pool.get_or_init(|| pool.clone()));
+        return Ok(DEFAULT_POOL.slot(device).get_or_init(|| pool.clone()));
     }
     let pool = Accelerator(device).new_pool(PoolOptions::default().name("default"))?;
     defaults.push(pool.clone());
     drop(defaults);
-    let pool = device.pool.get_or_init(|| pool);
+    let pool = DEFAULT_POOL.slot(device).get_or_init(|| pool);
     match pool.reserve(config.reserve as usize) {
         Err(error) if config.pin == Policy::Require => return Err(error),
         Err(error) => log::warn!("{error}. The pool grows as it is used"),
@@ -175,9 +194,8 @@ impl Pool {
     pub fn trim(&self) -> Result<()> {
         process::check()?;
         fence::sweep();
-        self.shared.release_idle();
-        self.shared.restart_growth();
-        self.shared.device.janitor.settle(pressure::TRIM_PATIENCE);
+        self.shared.trim();
+        self.shared.device.janitor.settle(TimeLimit::for_trimming());
         Ok(())
     }
 
@@ -202,94 +220,29 @@ fn bad_alignment(align: usize) -> Error {
 }
 
 impl Shared {
-    pub(crate) fn release_idle(self: &Arc<Self>) {
-        let mut leaving = Leaving::default();
-        let mut state = lock(&self.state);
-        state.drain_all(&[Size::Small, Size::Large], &mut leaving);
-        state.remove_idle(&mut leaving);
-        drop(state);
-        self.release(leaving);
-    }
-
-    /// Makes the pool size itself for what comes next, and not for its peak so far.
-    pub(crate) fn restart_growth(&self) {
-        lock(&self.state).restart_growth();
-    }
-
-    pub(crate) fn stats(&self) -> PoolStats {
-        let mut state = lock(&self.state);
-        state.drain_all(&[], &mut Leaving::default());
-        let (mapped, ledger) = (*lock(&self.mapped), &state.ledger);
-        let tags = ledger
-            .tags
-            .iter()
-            .enumerate()
-            .map(|(index, level)| (Tag::from_index(index), level.gauge()));
-        PoolStats {
-            name: self
-                .options
-                .name
-                .clone()
-                .unwrap_or_else(|| "unnamed".to_owned()),
-            device: self.device.to_string(),
-            requested: ledger.requested.gauge(),
-            held: mapped.all,
-            idle: state.idle.gauge(),
-            awaiting_fences: state.awaiting.gauge(),
-            pageable: mapped.pageable,
-            allocations: ledger.allocations,
-            frees: ledger.frees,
-            slabs_pinned: state.slabs_pinned,
-            slabs_released: state.slabs_released,
-            tags: tags
-                .filter(|(_, gauge)| gauge.peak > 0)
-                .map(|(tag, gauge)| (tag.name().to_owned(), gauge))
-                .collect(),
-        }
-    }
-
-    pub(crate) fn reset_peaks(&self) {
-        let state = &mut *lock(&self.state);
-        state.drain_all(&[], &mut Leaving::default());
-        let levels = [
-            &mut state.ledger.requested,
-            &mut state.idle,
-            &mut state.awaiting,
-        ];
-        levels
-            .into_iter()
-            .chain(&mut state.ledger.tags)
-            .for_each(Level::reset_peak);
-        let mut mapped = lock(&self.mapped);
-        mapped.all.reset_peak();
-        mapped.pageable.reset_peak();
-    }
-
     /// A cache for a thread that has none, unless the pool has closed.
     fn enrol(&self) -> Option<Arc<Cache>> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let cache = (!state.closed).then(Arc::<Cache>::default)?;
         state.caches.push(Arc::clone(&cache));
         Some(cache)
     }
 
     /// Takes over the cache of a thread that is ending.
-    fn retire(self: &Arc<Self>, cache: &Arc<Cache>) {
+    fn retire(&self, cache: &Arc<Cache>) {
         let mut leaving = Leaving::default();
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.drain(cache, &[Size::Small, Size::Large], &mut leaving);
         state.caches.retain(|other| !Arc::ptr_eq(other, cache));
         state.count_idle();
-        drop(state);
-        self.release(leaving);
     }
 }
 
 impl Drop for Open {
     fn drop(&mut self) {
         if process::is_running() {
-            lock(&self.0.state).closed = true;
-            self.0.release_idle();
+            self.0.state.lock().closed = true;
+            self.0.trim();
         }
     }
 }

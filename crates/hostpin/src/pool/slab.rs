@@ -1,27 +1,26 @@
 //! Gets memory for a pool from the system: pinned slabs, and pageable blocks. No lock is held here.
 
-use std::sync::Arc;
-
 use accelerator_api::{Capabilities, HostRange, Traits};
 
 use super::Shared;
 use super::mapped::Held;
-use crate::base::os::mapping::Mapping;
-use crate::base::os::round_up;
+use crate::base::os::mapping::{Mapping, check_address_space};
+use crate::base::os::{between, round_up};
 use crate::base::system::page_size;
 use crate::base::{Config, ErrorKind, Result};
-use crate::pin::PinOptions;
-use crate::pin::budget::{Charge, Demand, Headroom};
-use crate::pin::pageable::{Excuse, Pageable};
-use crate::pin::registry::{Claim, Keep, Lease};
-use crate::pin::{Job, Pin, Refusal, Source};
+use crate::lifetime::{Hold, Kind};
+use crate::pin::budget::{Charge, Demand};
+use crate::pin::headroom::Headroom;
+use crate::pin::pageable::{Pageable, PageableCause};
+use crate::pin::registry::Claim;
+use crate::pin::{Job, Pin, PinOptions, Pinned, Source};
 
 /// Up to this size a pageable block comes from the heap.
 const LARGEST_ON_HEAP: usize = 128 << 10;
 
 /// Pinned memory. Dropping it unregisters and unmaps it.
 pub(super) struct Slab {
-    pub(super) lease: Lease,
+    pub(super) record: Hold,
     pub(super) role: Role,
     /// Nobody has written to it, so it holds zeros.
     pub(super) zeroed: bool,
@@ -38,15 +37,8 @@ pub(super) enum Role {
 
 impl Slab {
     pub(super) fn range(&self) -> HostRange {
-        self.lease.entry().range
+        between(self.record.start, self.record.range().end)
     }
-}
-
-pub(super) struct Loose {
-    pub(super) start: usize,
-    pub(super) pageable: Pageable,
-    _memory: Keep,
-    _held: Held,
 }
 
 impl Shared {
@@ -88,9 +80,9 @@ impl Shared {
         if !(wanted && offered) {
             match self.register(pay(0)?, align, config) {
                 Err(error) if offered && error.kind() == ErrorKind::Unsupported => {}
-                lease => {
+                record => {
                     return Ok(Slab {
-                        lease: lease?,
+                        record: record?,
                         role,
                         zeroed: true,
                     });
@@ -100,83 +92,77 @@ impl Shared {
         // No vendor promises an alignment.
         let charge = pay(align - 1)?;
         let _headroom = Headroom::take(charge.bytes())?;
-        let mut lease = Claim::allocate(device, charge)?;
-        lease.keep(Box::new(Held::new(
-            &self.mapped,
-            lease.entry().range.len(),
-            false,
-        )));
+        let record = Claim::allocate(device, charge)?;
+        record.add_charge(Box::new(Held::new(&self.mapped, record.capacity, false)));
         Ok(Slab {
-            lease,
+            record,
             role,
             zeroed: false,
         })
     }
 
-    fn register(&self, charge: Charge, align: usize, config: &Config) -> Result<Lease> {
-        let (options, mapping) = (
-            self.pin_options(config),
-            Mapping::anonymous(charge.bytes(), align)?,
-        );
-        mapping.place(&options.placement(self.device, config));
-        let mut job = Job::new(self.device, mapping.range(), Source::Fresh, &options)?;
-        job.tag = None;
-        job.charge.set(Some(charge));
-        // SAFETY: the mapping goes into whichever lease comes of this.
-        let (mut lease, error) = match unsafe { job.pin() } {
-            Ok(Pin::Ours(lease)) => (lease, None),
-            Ok(_) => unreachable!("fresh memory is pinned by us or refused"),
-            Err(Refusal {
-                error,
-                stuck: Some(lease),
-            }) => (lease, Some(error)),
-            Err(Refusal { error, stuck: None }) => return Err(error),
+    fn register(&self, charge: Charge, align: usize, config: &Config) -> Result<Hold> {
+        let len = charge.bytes();
+        let pin = |job: Job<'_>, record: &Hold| {
+            job.charge.set(Some(charge));
+            // SAFETY: the record owns the mapping.
+            unsafe { job.pin(record) }
         };
-        let held = Held::new(&self.mapped, mapping.range().len(), false);
-        lease.keep(Box::new((mapping, held)));
-        error.map_or(Ok(lease), Err)
+        let (record, _) = self.map(len, align, config, pin)?;
+        record.open(len, true);
+        Ok(record)
     }
 
     /// `len` zeroed, pageable bytes at a multiple of `align`.
-    pub(super) fn map_loose(
+    pub(super) fn map_pageable(
         &self,
         len: usize,
         align: usize,
-        excuse: Excuse,
+        cause: PageableCause,
         config: &Config,
-    ) -> Result<Loose> {
-        if len.saturating_add(align) <= LARGEST_ON_HEAP {
-            let mut bytes = vec![0_u8; len + align - 1];
-            let start = bytes
-                .as_mut_ptr()
-                .expose_provenance()
-                .next_multiple_of(align);
-            let held = Held::new(&self.mapped, len, true);
-            return Ok(Loose {
-                start,
-                pageable: Pageable::count(excuse, len, None),
-                _memory: Box::new(bytes),
-                _held: held,
-            });
+    ) -> Result<Pinned> {
+        if len.saturating_add(align) > LARGEST_ON_HEAP {
+            let (record, pin) = self.map(len, align, config, |job, record| {
+                job.leave_pageable(record, cause)
+            })?;
+            return Ok(Pinned::of(record, pin, true));
         }
-        let (options, mapping) = (self.pin_options(config), Mapping::anonymous(len, align)?);
-        mapping.place(&options.placement(self.device, config));
-        let range = mapping.range();
-        let mut job = Job::new(self.device, range, Source::Fresh, &options)?;
-        job.tag = None;
-        let pageable = job.leave_pageable(excuse)?;
-        Ok(Loose {
-            start: range.start(),
-            pageable,
-            _memory: Box::new(mapping),
-            _held: Held::new(&self.mapped, range.len(), true),
-        })
+        check_address_space(len + align)?;
+        let mut bytes = vec![0_u8; len + align - 1];
+        let start = bytes
+            .as_mut_ptr()
+            .expose_provenance()
+            .next_multiple_of(align);
+        let owner = Box::new((bytes, Held::new(&self.mapped, len, true)));
+        let record = Hold::new(Kind::Slab, self.device, start..start + len, owner);
+        record.add_charge(Box::new(Pageable::count(&cause, len, None)));
+        Ok(Pinned::of(record, Pin::Pageable(cause), true))
     }
 
-    /// Drops what has left the pool, on another thread if that could wait for a stream.
-    pub(super) fn release(self: &Arc<Self>, leaving: super::state::Leaving) {
-        if !leaving.slabs.is_empty() {
-            self.device.release(leaving.slabs);
-        }
+    /// Maps fresh memory, has `prepare` pin it or fault it in, and then counts it as held.
+    fn map(
+        &self,
+        len: usize,
+        align: usize,
+        config: &Config,
+        prepare: impl FnOnce(Job<'_>, &Hold) -> Result<Pin>,
+    ) -> Result<(Hold, Pin)> {
+        let (options, mapping) = (self.pin_options(config), Mapping::anonymous(len, align)?);
+        mapping.place(&options.placement(self.device, config));
+        let job = Job::new(
+            self.device,
+            Kind::Slab,
+            mapping.range(),
+            Source::Fresh,
+            &options,
+        )?;
+        let record = job.new_record(Box::new(mapping));
+        let pin = prepare(job, &record)?;
+        record.add_charge(Box::new(Held::new(
+            &self.mapped,
+            record.capacity,
+            matches!(pin, Pin::Pageable(_)),
+        )));
+        Ok((record, pin))
     }
 }

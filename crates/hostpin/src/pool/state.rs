@@ -9,7 +9,8 @@ use super::cache::{Cache, Contents, Cut};
 use super::class::Size;
 use super::growth::{self, Growth};
 use super::ledger::{Ledger, Level};
-use super::slab::{Loose, Role, Slab};
+use super::slab::{Role, Slab};
+use crate::pin::Pinned;
 
 #[derive(Default)]
 pub(super) struct State {
@@ -40,12 +41,12 @@ pub(super) enum Search {
     Anything,
 }
 
-/// Memory on its way out.
+/// Memory on its way out. Declare it before the lock's guard, so that it is dropped afterwards.
 #[derive(Default)]
 #[must_use]
 pub(super) struct Leaving {
     pub(super) slabs: Vec<Slab>,
-    loose: Option<Box<Loose>>,
+    unpooled: Option<Box<Pinned>>,
 }
 
 impl State {
@@ -143,7 +144,7 @@ impl State {
         Home::Slab {
             arena,
             taken,
-            entry: Arc::clone(slab.lease.entry()),
+            slab: Arc::clone(&slab.record),
             cacheable: slab.role != Role::Single,
         }
     }
@@ -156,7 +157,7 @@ impl State {
             self.drain_all(&[], leaving);
         }
         match block.home {
-            Home::Loose(loose) => leaving.loose = Some(loose),
+            Home::Unpooled(memory) => leaving.unpooled = Some(memory),
             Home::Slab { arena, taken, .. } => {
                 if arena == Size::Large {
                     self.growth.note_freed();
@@ -188,12 +189,10 @@ impl State {
 
     /// Folds in a cache's counts, and frees its blocks of these sizes.
     pub(super) fn drain(&mut self, cache: &Cache, sizes: &[Size], leaving: &mut Leaving) {
-        cache
-            .0
-            .with(|contents| self.empty(contents, sizes, leaving));
+        self.empty(&mut cache.0.lock(), sizes, leaving);
     }
 
-    /// [`drain`](Self::drain), with the cache's latch held.
+    /// [`drain`](Self::drain), with the cache's lock held.
     pub(super) fn empty(&mut self, contents: &mut Contents, sizes: &[Size], leaving: &mut Leaving) {
         self.ledger.fold(&mut contents.changes);
         contents.sealed = self.closed;
@@ -219,17 +218,17 @@ impl State {
         self.count_idle();
     }
 
-    /// Gives up every idle slab, the reserve too.
-    pub(super) fn remove_idle(&mut self, leaving: &mut Leaving) {
-        for arena in [Size::Small, Size::Large] {
-            for idle in self.arena(arena).idle().collect::<Vec<_>>() {
-                self.remove(arena, idle, leaving);
-            }
+    /// The slabs that hold no block, with or without the `reserves`.
+    pub(super) fn idle_slabs(&self, reserves: bool) -> Vec<(Size, Gap)> {
+        let mut idle = Vec::new();
+        for (size, arena) in [(Size::Small, &self.small), (Size::Large, &self.large)] {
+            let may_go = |gap: &Gap| reserves || arena.usage(gap.slab).slab.role != Role::Reserved;
+            idle.extend(arena.idle().filter(may_go).map(|gap| (size, gap)));
         }
-        self.count_idle();
+        idle
     }
 
-    fn remove(&mut self, arena: Size, idle: Gap, leaving: &mut Leaving) {
+    pub(super) fn remove(&mut self, arena: Size, idle: Gap, leaving: &mut Leaving) {
         let slab = self.arena(arena).remove(idle);
         self.slabs_released += 1;
         self.reserved_slabs -= usize::from(slab.role == Role::Reserved);

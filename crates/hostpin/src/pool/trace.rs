@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
-use std::sync::Mutex;
 use std::time::Instant;
 
-use crate::base::process::lock;
-use crate::base::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
+
+use crate::base::{Error, ErrorKind, Result, process};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Action {
@@ -25,7 +25,7 @@ static RECORDER: Mutex<Option<Recorder>> = Mutex::new(None);
 
 /// Starts the process's one trace, unless it has begun. `%p` in `path` stands for the process's id.
 pub(super) fn start(path: &Path) -> Result<()> {
-    let mut recorder = lock(&RECORDER);
+    let mut recorder = RECORDER.lock();
     if recorder.is_some() {
         return Ok(());
     }
@@ -43,6 +43,7 @@ pub(super) fn start(path: &Path) -> Result<()> {
             format!("trace: cannot write {}: {why}", path.display()),
         )
     };
+    process::flush_at_exit(flush);
     *recorder = Some(Recorder {
         file: Some(file.map_err(unusable)?),
         started: Instant::now(),
@@ -77,7 +78,7 @@ pub(crate) fn flush() {
 }
 
 fn write(work: impl FnOnce(&mut BufWriter<File>, Instant) -> std::io::Result<()>) {
-    let mut recorder = lock(&RECORDER);
+    let mut recorder = RECORDER.lock();
     if let Some(Recorder { file, started }) = &mut *recorder
         && let Some(Err(why)) = file.as_mut().map(|file| work(file, *started))
     {

@@ -6,12 +6,13 @@ use std::marker::PhantomData;
 use accelerator_api::{Capabilities, MemoryHandle};
 use bytemuck::Pod;
 
+use crate::base::os::background::TimeLimit;
 use crate::base::os::{self, bytes_of};
 use crate::base::{Error, ErrorKind, Result, process};
 use crate::driver::Accelerator;
 use crate::driver::Device;
 use crate::lifetime::fence;
-use crate::pin::pressure;
+use crate::memory::DeviceView;
 
 /// Device memory that a transfer can own.
 ///
@@ -111,7 +112,7 @@ impl Accelerator {
                 if error.kind() != ErrorKind::OutOfMemory {
                     return Err(error);
                 }
-                self.0.janitor.settle(pressure::PATIENCE);
+                self.0.janitor.settle(TimeLimit::for_allocating());
                 allocate()
             }),
         };
@@ -162,6 +163,19 @@ unsafe impl<T: 'static> DeviceMemory for DeviceBuffer<T> {
 unsafe impl DeviceMemory for BorrowedDevice {
     fn span(&self) -> DeviceSpan {
         self.0
+    }
+}
+
+// SAFETY: the view keeps the first chunk alive and mapped, and no slice of it can exist.
+unsafe impl DeviceMemory for DeviceView {
+    /// The first chunk, since no vendor's copy crosses from one registration to the next.
+    fn span(&self) -> DeviceSpan {
+        let device = self.record.device;
+        let first = (self.chunks().first()).filter(|_| device.can(Capabilities::RAW_ADDRESSES));
+        let (address, len) = first.map_or((0, 0), |chunk| {
+            (chunk.device_address.unwrap_or(0), chunk.offsets.len())
+        });
+        DeviceSpan::of(device, address, len, self.writable)
     }
 }
 

@@ -5,14 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use accelerator_api::{Capabilities, EventHandle};
+use parking_lot::Mutex;
 
 use super::Stream;
-use crate::base::process::{self, lock};
+use crate::base::process;
 use crate::base::{Error, Result};
-use crate::driver::Device;
+use crate::driver::{Device, PerDevice};
 use crate::lifetime::Fence;
 
 const MOST_SPARE: usize = 256;
+
+static SPARE: PerDevice<Mutex<Vec<EventHandle>>> = PerDevice::new();
 
 /// The end of the work that was in a stream when the event was [recorded](Stream::record).
 #[derive(Clone)]
@@ -38,7 +41,7 @@ impl Stream {
         process::check()?;
         let device = self.accelerator().0;
         device.require(Capabilities::EVENTS, "events")?;
-        let spare = lock(&device.spare_events).pop();
+        let spare = SPARE.of(device).lock().pop();
         let handle = spare.map_or_else(|| device.call(|raw| raw.create_event()), Ok)?;
         let position = POSITION.fetch_add(1, Ordering::Relaxed);
         let event = Inner {
@@ -120,7 +123,7 @@ impl Drop for Inner {
         if !process::is_running() {
             return;
         }
-        let mut spare = lock(&self.device.spare_events);
+        let mut spare = SPARE.of(self.device).lock();
         if spare.len() < MOST_SPARE {
             return spare.push(self.handle);
         }
@@ -130,7 +133,7 @@ impl Drop for Inner {
 }
 
 pub(crate) fn destroy_spare_events(device: &Device) {
-    let spare = std::mem::take(&mut *lock(&device.spare_events));
+    let spare = std::mem::take(&mut *SPARE.of(device).lock());
     spare.into_iter().for_each(|handle| destroy(device, handle));
 }
 
@@ -142,7 +145,7 @@ fn destroy(device: &Device, handle: EventHandle) {
         .is_err()
         && process::is_running()
     {
-        lock(&device.spare_events).push(handle);
+        SPARE.of(device).lock().push(handle);
     }
 }
 

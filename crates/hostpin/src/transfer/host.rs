@@ -2,23 +2,33 @@
 
 use std::sync::Arc;
 
-use accelerator_api::RegisterFlags;
 use bytemuck::Pod;
 
 use crate::base::os::host_range;
-use crate::base::{Result, process};
+use crate::base::{Error, Result, process};
 use crate::driver::Accelerator;
-use crate::lifetime::{Fence, fence};
-use crate::pin::registry::{Entry, Lease};
+use crate::lifetime::{Fence, Hold, fence};
+use crate::memory::{HostView, Owner, Region, Registered};
+use crate::pin::{Borrowed, HostSpan};
+use crate::pool::Buffer;
 
-/// Host memory that a transfer can own: a [`Buffer`](crate::Buffer), a [`Region`](crate::Region),
-/// [`Registered`](crate::Registered) memory, a [`HostView`](crate::HostView), a [`BorrowedHost`]
-/// or a plain `Vec`, which is staged. In an `Arc`, any of them can be uploaded but not written.
+/// Host memory that a transfer can own: a [`Buffer`], a [`Region`], [`Registered`] memory, a
+/// [`HostView`], a [`BorrowedHost`] or a plain `Vec`, which is staged. In an `Arc`, any of them can
+/// be uploaded, and a region can also be downloaded into.
 pub trait HostMemory: Span {}
 
 /// Seals [`HostMemory`]. The span stays valid, and out of safe code's reach, while the value is held.
 pub trait Span: Sized + Send + 'static {
     fn span(&self) -> HostSpan<'_>;
+
+    /// Lets a download write to it. `shared` says that others have a reference to it. The hold, if
+    /// there is one, must be given the download's fence.
+    fn admit_download(&self, shared: bool) -> Result<Option<Hold>> {
+        match shared {
+            true => Err(Error::invalid("the copy's destination is read-only")),
+            false => Ok(None),
+        }
+    }
 
     /// Drops it once `fence` has passed.
     fn drop_after(self, fence: Arc<dyn Fence>) {
@@ -26,66 +36,16 @@ pub trait Span: Sized + Send + 'static {
     }
 }
 
-#[derive(Debug, Clone, Copy)]
-pub struct HostSpan<'a> {
-    pub(crate) start: usize,
-    pub(crate) len: usize,
-    pub(crate) writable: bool,
-    pub(crate) route: Route<'a>,
-}
-
-/// How bytes get to the driver.
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Route<'a> {
-    /// As they are, cut at this entry's borders.
-    Pinned(&'a Entry),
-    /// As they are: someone else pinned them, or nothing is to be pinned on their behalf.
-    Direct,
-    /// Through a ring of pinned buffers.
-    Staged,
-}
-
-impl<T: Pod + Send> HostMemory for Vec<T> {}
-
-impl<T: Pod + Send> Span for Vec<T> {
-    fn span(&self) -> HostSpan<'_> {
-        let len = self.len() * size_of::<T>();
-        HostSpan {
-            start: self.as_ptr().expose_provenance(),
-            len,
-            writable: true,
-            route: Route::Staged,
-        }
-    }
-}
-
-impl<H: HostMemory + Sync> HostMemory for Arc<H> {}
-
-impl<H: HostMemory + Sync> Span for Arc<H> {
-    fn span(&self) -> HostSpan<'_> {
-        HostSpan {
-            writable: false,
-            ..H::span(self)
-        }
-    }
-}
-
 /// A framework's host memory, or a part of ours that is named by its address.
 #[derive(Debug)]
-pub struct BorrowedHost {
-    start: usize,
-    len: usize,
-    entry: Option<Arc<Entry>>,
-    lease: Option<Lease>,
-    foreign: bool,
-}
+pub struct BorrowedHost(pub(crate) Borrowed);
 
 impl Accelerator {
     /// Stands for the `len` bytes at `start`. If they are pinned they are copied directly, and
     /// otherwise staged.
     ///
-    /// Where they lie in a pinned buffer or region, that memory is neither reused nor freed while
-    /// the result lives, even if its owner is dropped.
+    /// Where they lie in a buffer or region, that memory is neither reused nor freed while the
+    /// result lives, even if its owner is dropped.
     ///
     /// # Safety
     ///
@@ -93,31 +53,11 @@ impl Accelerator {
     /// the result has ended. Nothing conflicts with those copies, and a download's bytes are writable.
     pub unsafe fn borrow_host(&self, start: *const u8, len: usize) -> Result<BorrowedHost> {
         process::check()?;
-        let mut borrowed = BorrowedHost {
-            start: start.expose_provenance(),
-            len,
-            entry: None,
-            lease: None,
-            foreign: false,
-        };
-        if len == 0 {
-            return Ok(borrowed);
-        }
-        let (registry, range) = (&self.0.driver.registry, host_range(start, len)?);
-        match registry.share(self.0, range) {
-            Ok(Some(lease)) => {
-                borrowed.entry = Some(Arc::clone(lease.entry()));
-                // A lease would put off the raw pair's unregistering past the caller's `munmap`.
-                borrowed.lease = (!lease.entry().raw).then_some(lease);
-            }
-            Ok(None) => {
-                let theirs = |address| registry.is_foreign(self.0, address);
-                borrowed.foreign = theirs(range.start()) && theirs(range.end() - 1);
-            }
-            // It is pinned in part or for another device, and staging suits any memory.
-            Err(_) => {}
-        }
-        Ok(borrowed)
+        start.expose_provenance();
+        Ok(BorrowedHost(match len {
+            0 => Borrowed::default(),
+            _ => Borrowed::new(self.0, host_range(start, len)?),
+        }))
     }
 }
 
@@ -125,27 +65,73 @@ impl HostMemory for BorrowedHost {}
 
 impl Span for BorrowedHost {
     fn span(&self) -> HostSpan<'_> {
-        let (route, writable) = match &self.entry {
-            Some(entry) => (
-                Route::Pinned(entry),
-                !entry.flags.contains(RegisterFlags::READ_ONLY),
-            ),
-            None if self.foreign => (Route::Direct, true),
-            None => (Route::Staged, true),
-        };
-        HostSpan {
-            start: self.start,
-            len: self.len,
-            writable,
-            route,
+        self.0.span()
+    }
+}
+
+impl<T: Pod + Send> HostMemory for Vec<T> {}
+
+impl<T: Pod + Send> Span for Vec<T> {
+    fn span(&self) -> HostSpan<'_> {
+        HostSpan::staged(
+            std::ptr::slice_from_raw_parts(self.as_ptr(), self.len()),
+            true,
+        )
+    }
+}
+
+impl<T: Pod + Send> HostMemory for Buffer<T> {}
+
+impl<T: Pod + Send> Span for Buffer<T> {
+    fn span(&self) -> HostSpan<'_> {
+        Buffer::span(self)
+    }
+
+    fn drop_after(self, fence: Arc<dyn Fence>) {
+        self.keep_until_shared(fence);
+    }
+}
+
+impl HostMemory for Region {}
+
+impl Span for Region {
+    fn span(&self) -> HostSpan<'_> {
+        self.pinned.span()
+    }
+
+    fn admit_download(&self, shared: bool) -> Result<Option<Hold>> {
+        if shared {
+            self.admit_shared_download()
+        } else {
+            Ok(None)
         }
     }
 }
 
-impl Drop for BorrowedHost {
-    fn drop(&mut self) {
-        if let Some(lease) = self.lease.take() {
-            lease.drop_without_waiting();
-        }
+impl<O: Owner> HostMemory for Registered<O> {}
+
+impl<O: Owner> Span for Registered<O> {
+    fn span(&self) -> HostSpan<'_> {
+        self.pinned.span()
+    }
+}
+
+impl<T: Pod + Send> HostMemory for HostView<T> {}
+
+impl<T: Pod + Send> Span for HostView<T> {
+    fn span(&self) -> HostSpan<'_> {
+        self.memory.shared.pinned.span()
+    }
+}
+
+impl<H: HostMemory + Sync> HostMemory for Arc<H> {}
+
+impl<H: HostMemory + Sync> Span for Arc<H> {
+    fn span(&self) -> HostSpan<'_> {
+        H::span(self)
+    }
+
+    fn admit_download(&self, _: bool) -> Result<Option<Hold>> {
+        H::admit_download(self, true)
     }
 }

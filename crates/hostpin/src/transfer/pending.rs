@@ -1,11 +1,13 @@
 //! A copy in flight, and the buffers that it owns.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
+use super::waiters::Awaited;
+
 use super::{Event, Stream, StreamFence};
-use crate::base::process::{self, lock};
+use crate::base::process;
 use crate::base::{Error, Failed, Result};
 use crate::driver::Device;
 use crate::lifetime::Fence;
@@ -23,13 +25,7 @@ pub struct Transfer<T: Send + 'static> {
     end: StreamFence,
     stream: Stream,
     park: Park<T>,
-    signal: Option<Arc<Mutex<Signal>>>,
-}
-
-/// Between a future and the thread that sleeps on its event.
-struct Signal {
-    waker: Option<Waker>,
-    error: Option<Error>,
+    awaited: Option<Arc<Awaited>>,
 }
 
 impl<T: Send + 'static> Transfer<T> {
@@ -39,7 +35,7 @@ impl<T: Send + 'static> Transfer<T> {
             end,
             stream: stream.clone(),
             park,
-            signal: None,
+            awaited: None,
         }
     }
 
@@ -93,31 +89,15 @@ impl<T: Send + 'static> Transfer<T> {
     fn watch(&mut self, waker: &Waker) -> Result<bool> {
         process::check()?;
         // The waker goes in first, so that an end just after the query is not missed.
-        if let Some(signal) = &self.signal {
-            let mut signal = lock(signal);
-            signal.waker = Some(waker.clone());
-            if let Some(error) = &signal.error {
-                return Err(error.clone());
-            }
+        if let Some(awaited) = &self.awaited {
+            awaited.renew(waker)?;
         }
         let event = match self.end.event()? {
             Some(event) if !event.is_done()? => event.clone(),
             _ => return Ok(true),
         };
-        if self.signal.is_none() {
-            let signal = Arc::new(Mutex::new(Signal {
-                waker: Some(waker.clone()),
-                error: None,
-            }));
-            self.signal = Some(Arc::clone(&signal));
-            self.stream
-                .wait_in_background(event.order().unwrap_or_default(), move || {
-                    let error = event.wait().err();
-                    let waker =
-                        std::mem::replace(&mut *lock(&signal), Signal { waker: None, error }).waker;
-                    waker.into_iter().for_each(Waker::wake);
-                });
-        }
+        self.awaited
+            .get_or_insert_with(|| Awaited::start(event, waker));
         Ok(false)
     }
 }

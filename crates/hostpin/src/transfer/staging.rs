@@ -2,35 +2,36 @@
 //! one slot while the device copies others.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::sync::{Arc, Once};
 
 use accelerator_api::Direction;
+use parking_lot::Mutex;
 
 use super::submit::Copies;
-use super::{HostSpan, Part, Route, StreamFence};
+use super::{Part, StreamFence};
 use crate::base::os::copy::{Move, SHARE, copy_all};
 use crate::base::os::mapping::Mapping;
 use crate::base::os::round_up;
-use crate::base::process::lock;
 use crate::base::system::page_size;
 use crate::base::{Config, Policy, Result, Tag, config};
-use crate::driver::Device;
-use crate::lifetime::Fence;
+use crate::driver::{Device, PerDevice};
+use crate::lifetime::{Fence, Kind};
 use crate::pin::budget::{Charge, Demand};
-use crate::pin::{Job, Pinned, Source};
-use crate::pin::{PinOptions, pressure};
+use crate::pin::{HostSpan, Job, PinOptions, Pinned, Route, Source, pressure};
 
 const LEAST_RING: usize = 64 << 10;
 const LEAST_SLOTS: usize = 4;
 /// How many slots a long copy cycles through: one being filled, one being copied, and one spare.
 const CACHED_SLOTS: usize = 3;
 
+static IDLE: PerDevice<Rings> = PerDevice::new();
+
 /// A device's rings that no call is using.
 #[derive(Default)]
-pub(crate) struct Rings(Mutex<Vec<Ring>>);
+struct Rings(Mutex<Vec<Ring>>);
 
 struct Ring {
-    memory: Pinned<Mapping>,
+    memory: Pinned,
     slot_len: usize,
     /// Offsets. The last was used last, so it is the likeliest to be in the cache.
     free: Vec<usize>,
@@ -47,15 +48,36 @@ struct Busy {
     moves: Vec<Move>,
 }
 
-impl Rings {
-    pub(crate) fn clear(&self) {
-        let rings = std::mem::take(&mut *lock(&self.0));
-        drop(rings);
+pub(crate) fn drop_idle_rings(device: &Device) {
+    pressure::Cache::give_back(&IDLE, device, usize::MAX, true);
+}
+
+impl pressure::Cache for PerDevice<Rings> {
+    fn idle_bytes(&self, device: &Device) -> usize {
+        self.of(device)
+            .0
+            .lock()
+            .iter()
+            .map(|ring| ring.memory.len())
+            .sum()
     }
 
+    fn give_back(&self, device: &Device, wanted: usize, _: bool) -> usize {
+        let mut given = 0;
+        while given < wanted {
+            let Some(ring) = self.of(device).0.lock().pop() else {
+                break;
+            };
+            given += ring.memory.len();
+        }
+        given
+    }
+}
+
+impl Rings {
     /// A ring in which `queue` waits for no other queue.
     fn take(&self, queue: u64) -> Option<Ring> {
-        let mut rings = lock(&self.0);
+        let mut rings = self.0.lock();
         if let Some(own) = rings.iter().position(|ring| ring.queue == queue) {
             return Some(rings.swap_remove(own));
         }
@@ -68,7 +90,7 @@ impl Rings {
         let idle = ends
             .iter()
             .position(|end| end.as_ref().is_none_or(Fence::has_passed))?;
-        let mut rings = lock(&self.0);
+        let mut rings = self.0.lock();
         let order = |end: Option<&StreamFence>| end.and_then(Fence::order);
         let unchanged = |ring: &Ring| {
             order(ring.busy.back().map(|busy| &busy.end)) == order(ends[idle].as_ref())
@@ -81,6 +103,8 @@ impl Rings {
 impl Ring {
     /// As large as the setting and the budget allow. Failing that it is pageable, and serves one call.
     fn new(device: &'static Device, config: &Config, bytes_to_move: usize) -> Result<Self> {
+        static SIGNED_UP: Once = Once::new();
+        SIGNED_UP.call_once(|| pressure::sign_up(&IDLE));
         let tag = Tag::new("staging").unwrap_or_default();
         let policy = if config.pin == Policy::Never {
             Policy::Never
@@ -106,10 +130,10 @@ impl Ring {
             .map_or(bytes_to_move.clamp(LEAST_RING, most), Charge::bytes);
         let mapping = Mapping::anonymous(len, 1)?;
         mapping.place(&options.placement(device, config));
-        let job = Job::new(device, mapping.range(), Source::Fresh, &options)?;
+        let job = Job::new(device, Kind::Own, mapping.range(), Source::Fresh, &options)?;
         job.charge.set(charge);
         // SAFETY: the range is the mapping's.
-        let memory = unsafe { Pinned::new(mapping, &job) }?;
+        let memory = unsafe { Pinned::new(&job, Box::new(mapping)) }?;
         let slot_len = (len / LEAST_SLOTS).min(SHARE * config.thread_count()) & !63;
         let free = (0..len / slot_len)
             .rev()
@@ -164,9 +188,9 @@ impl Ring {
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        self.busy
-            .drain(..)
-            .for_each(|busy| self.memory.keep_until(busy.end));
+        for busy in self.busy.drain(..).filter(|busy| !busy.end.has_passed()) {
+            self.memory.record.keep_until(Arc::new(busy.end));
+        }
     }
 }
 
@@ -176,7 +200,7 @@ impl Copies<'_> {
         let (device, config, queue) = (self.device(), config::current()?, self.stream.queue());
         let (threads, upload) = (config.thread_count(), self.direction == Direction::Upload);
         let mut bytes_left = parts.iter().map(|part| part.len).sum();
-        let mut ring = match device.rings.take(queue) {
+        let mut ring = match IDLE.of(device).take(queue) {
             Some(ring) => ring,
             None => Ring::new(device, &config, bytes_left)?,
         };
@@ -202,11 +226,11 @@ impl Copies<'_> {
             ring.retire_oldest(threads)?;
         }
         self.started &= upload;
-        if ring.memory.pin().state().is_pinned()
+        if ring.memory.state().is_pinned()
             && ring.busy.iter().all(|busy| busy.end.error().is_none())
         {
             ring.queue = queue;
-            lock(&device.rings.0).push(ring);
+            IDLE.of(device).0.lock().push(ring);
         }
         Ok(())
     }

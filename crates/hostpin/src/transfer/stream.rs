@@ -2,13 +2,12 @@
 
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 
 use accelerator_api::{Capabilities, StreamHandle};
 
-use crate::base::os::background::Background;
-use crate::base::process::{self, lock};
+use crate::base::process;
 use crate::base::{Error, ErrorKind, Result};
 use crate::driver::Accelerator;
 use crate::driver::Device;
@@ -26,9 +25,6 @@ struct Inner {
     handle: StreamHandle,
     /// `None` for a borrowed stream.
     id: Option<u64>,
-    /// Waits on behalf of futures, and the latest queue and position that it was given.
-    waiter: Background,
-    awaited: Mutex<Option<(u64, u64)>>,
 }
 
 impl Accelerator {
@@ -61,13 +57,7 @@ impl Accelerator {
 
 impl Stream {
     fn new(device: &'static Device, handle: StreamHandle, id: Option<u64>) -> Self {
-        Self(Arc::new(Inner {
-            device,
-            handle,
-            id,
-            waiter: Background::default(),
-            awaited: Mutex::default(),
-        }))
+        Self(Arc::new(Inner { device, handle, id }))
     }
 
     /// Its device.
@@ -139,25 +129,6 @@ impl Stream {
             );
             BuildHasherDefault::<DefaultHasher>::default().hash_one(name) | OUR_QUEUES
         })
-    }
-
-    /// Runs `job`, which waits for the work up to a queue and position, on another thread.
-    pub(super) fn wait_in_background(
-        &self,
-        (queue, position): (u64, u64),
-        job: impl FnOnce() + Send + 'static,
-    ) {
-        let mut awaited = lock(&self.0.awaited);
-        // Behind a wait for later work, or for another thread's, it would be woken late or never.
-        let in_order = awaited.is_none_or(|last| last.0 == queue && last.1 <= position);
-        if in_order {
-            *awaited = Some((queue, position));
-        }
-        drop(awaited);
-        match in_order {
-            true => self.0.waiter.run(job),
-            false => Background::default().run(job),
-        }
     }
 }
 

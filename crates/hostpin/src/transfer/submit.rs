@@ -7,13 +7,13 @@ use bytemuck::Pod;
 
 use super::parts::tidy;
 use super::pending::Park;
-use super::{
-    DeviceMemory, DeviceSpan, HostMemory, HostSpan, Part, Route, Stream, StreamFence, Transfer,
-};
+use super::{DeviceMemory, DeviceSpan, HostMemory, Part, Stream, StreamFence, Transfer};
 use crate::base::os::between;
 use crate::base::{Error, Failed, Result, config, process};
 use crate::driver::Device;
 use crate::lifetime::{Fence, fence};
+use crate::lifetime::{Hold, Kind, Record, index};
+use crate::pin::{HostSpan, Route};
 
 type Started<T> = Result<Transfer<T>, Failed<T>>;
 
@@ -61,20 +61,13 @@ impl Stream {
         to: D,
         offset: usize,
     ) -> Started<D> {
-        let len = size_of_val(from);
-        let host = HostSpan {
-            start: from.as_ptr().expose_provenance(),
-            len,
-            writable: false,
-            route: Route::Staged,
-        };
-        let outcome = self.submit(
+        let host = HostSpan::staged(from, false);
+        self.copy_unowned(
             Direction::Upload,
             host,
-            to.span(),
-            Some(&[Part::new(0, offset, len)]),
-        );
-        self.conclude(to, outcome, park_device)
+            to,
+            Some(&[Part::new(0, offset, host.len)]),
+        )
     }
 
     /// Fills any slice from `offset` bytes into `from`, and returns when that is done.
@@ -84,20 +77,23 @@ impl Stream {
         offset: usize,
         to: &mut [T],
     ) -> Result<D, Failed<D>> {
-        let len = size_of_val(to);
-        let host = HostSpan {
-            start: to.as_mut_ptr().expose_provenance(),
-            len,
-            writable: true,
-            route: Route::Staged,
-        };
-        let outcome = self.submit(
-            Direction::Download,
-            host,
-            from.span(),
-            Some(&[Part::new(0, offset, len)]),
-        );
-        self.conclude(from, outcome, park_device)?.wait()
+        let host = HostSpan::staged(std::ptr::from_mut(to), true);
+        let part = Part::new(0, offset, host.len);
+        self.copy_unowned(Direction::Download, host, from, Some(&[part]))?
+            .wait()
+    }
+
+    /// Starts a copy whose transfer owns only the device's end. The host's end is either staged, and
+    /// so done with when this returns, or kept by the records that lie under it.
+    pub(crate) fn copy_unowned<D: DeviceMemory>(
+        &self,
+        direction: Direction,
+        host: HostSpan<'_>,
+        memory: D,
+        parts: Option<&[Part]>,
+    ) -> Started<D> {
+        let outcome = self.submit(direction, host, memory.span(), parts);
+        self.conclude(memory, outcome, park_device)
     }
 
     fn start_upload<H: HostMemory, D: DeviceMemory>(
@@ -118,7 +114,12 @@ impl Stream {
         to: H,
         parts: Option<&[Part]>,
     ) -> Started<(D, H)> {
-        let outcome = self.submit(Direction::Download, to.span(), from.span(), parts);
+        let admitted = match to.admit_download(false) {
+            Ok(admitted) => admitted,
+            Err(error) => return Err(Failed::new(error, (from, to))),
+        };
+        let mut outcome = self.submit(Direction::Download, to.span(), from.span(), parts);
+        outcome.holds.extend(admitted);
         self.conclude((from, to), outcome, |(memory, host), fence, device| {
             park_both(host, memory, fence, device)
         })
@@ -136,6 +137,7 @@ impl Stream {
             direction,
             memory,
             started: false,
+            holds: Vec::new(),
         };
         let result = copies
             .check(host, parts)
@@ -143,13 +145,18 @@ impl Stream {
         Outcome {
             result,
             started: copies.started,
+            holds: copies.holds,
         }
     }
 
     fn conclude<T: Send + 'static>(
         &self,
         held: T,
-        Outcome { result, started }: Outcome,
+        Outcome {
+            result,
+            started,
+            holds,
+        }: Outcome,
         park: Park<T>,
     ) -> Started<T> {
         if !started {
@@ -163,6 +170,10 @@ impl Stream {
             .err()
             .or_else(|| Some(end.error()?.clone().context("cannot mark the copy's end")));
         let transfer = Transfer::new(held, end, self, park);
+        if !holds.is_empty() {
+            let records: Vec<&Record> = holds.iter().map(|hold| &***hold).collect();
+            Record::keep_all_until(&records, Arc::new(transfer.fence()));
+        }
         // Here a program that only ever drops its transfers gets their memory back.
         fence::sweep_briefly();
         match error {
@@ -190,10 +201,45 @@ fn park_device<D: DeviceMemory>(memory: D, fence: Arc<dyn Fence>, device: &'stat
     }
 }
 
+/// Holds every buffer and region that `parts` touch, except the one that the transfer owns.
+fn hold_records_under(host: HostSpan<'_>, parts: &[Part]) -> Vec<Hold> {
+    // A slab's blocks are held one by one, and the raw pair's caller answers for its own copies.
+    let mut found = index::overlapping(host.start..host.start + host.len);
+    found.retain(|it| {
+        !matches!(it.kind, Kind::Slab | Kind::Raw)
+            && host.owned.is_none_or(|owned| !std::ptr::eq(owned, &**it))
+    });
+    if found.is_empty() {
+        return Vec::new();
+    }
+    // Each entry is a part's start, and the furthest end of the parts that start no later.
+    let mut reach: Vec<_> = parts
+        .iter()
+        .map(|it| (host.start + it.host_offset, it.len))
+        .collect();
+    reach.sort_unstable();
+    reach.iter_mut().fold(0, |furthest, (start, len)| {
+        *len = furthest.max(*start + *len);
+        *len
+    });
+    let touched = |theirs: std::ops::Range<usize>| {
+        let before = reach.partition_point(|(start, _)| *start < theirs.end);
+        reach[..before]
+            .last()
+            .is_some_and(|(_, end)| *end > theirs.start)
+    };
+    found
+        .iter()
+        .filter_map(|record| record.hold_if(touched))
+        .collect()
+}
+
 struct Outcome {
     result: Result<()>,
     /// The driver has been given a copy that may not have ended.
     started: bool,
+    /// These records must be given the copy's fence.
+    holds: Vec<Hold>,
 }
 
 /// The copies of one call. Whoever makes it holds both ends until they are known to have ended.
@@ -202,6 +248,7 @@ pub(super) struct Copies<'a> {
     pub(super) direction: Direction,
     memory: DeviceSpan,
     pub(super) started: bool,
+    holds: Vec<Hold>,
 }
 
 impl Copies<'_> {
@@ -246,12 +293,16 @@ impl Copies<'_> {
             return Ok(());
         }
         self.stream.refuse_capture("start a transfer")?;
+        let holds = hold_records_under(host, parts);
         match host.route {
             Route::Staged => self.stage(host.start, parts),
             Route::Pinned(entry) if entry.is_broken() || !entry.device.serves(self.device()) => {
                 self.stage(host.start, parts)
             }
-            _ => self.send(host, parts),
+            _ => {
+                self.holds = holds;
+                self.send(host, parts)
+            }
         }
     }
 

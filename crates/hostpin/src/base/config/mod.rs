@@ -10,8 +10,9 @@ mod tests;
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, OnceLock};
 
+use parking_lot::RwLock;
 use serde::{Serialize, Serializer};
 
 use crate::base::{Error, ErrorKind, Policy, Result};
@@ -228,16 +229,16 @@ pub fn config() -> Result<Config> {
 pub fn configure(config: Config) -> Result<()> {
     crate::base::process::check()?;
     config.validate()?;
-    *IN_FORCE.write().unwrap_or_else(PoisonError::into_inner) = Some(Ok(Arc::new(config)));
+    *IN_FORCE.write() = Some(Ok(Arc::new(config)));
     Ok(())
 }
 
 pub(crate) fn current() -> Result<Arc<Config>> {
-    if let Some(known) = &*IN_FORCE.read().unwrap_or_else(PoisonError::into_inner) {
+    if let Some(known) = &*IN_FORCE.read() {
         return known.clone();
     }
     let read = Config::from_env().map(Arc::new);
-    let mut in_force = IN_FORCE.write().unwrap_or_else(PoisonError::into_inner);
+    let mut in_force = IN_FORCE.write();
     in_force.get_or_insert(read).clone()
 }
 

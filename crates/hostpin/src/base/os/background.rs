@@ -2,19 +2,17 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::base::process::lock;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::mapping::has_room_for_threads;
 
 /// How long the thread waits for another job before it ends.
 const LINGER: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub(crate) struct Background(Arc<Shared>);
-
-#[derive(Default)]
-struct Shared {
+pub(crate) struct Background {
     queue: Mutex<Queue>,
     changed: Condvar,
 }
@@ -28,64 +26,89 @@ struct Queue {
     finished: u64,
 }
 
+/// How long one call may wait for background jobs, however many there are.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct TimeLimit {
+    began: Instant,
+    length: Duration,
+}
+
+impl TimeLimit {
+    /// The limit for a call that wants memory.
+    pub(crate) fn for_allocating() -> Self {
+        let (began, length) = (Instant::now(), Duration::from_millis(100));
+        Self { began, length }
+    }
+
+    /// The limit for a call that gives memory back.
+    pub(crate) fn for_trimming() -> Self {
+        let (began, length) = (Instant::now(), Duration::from_secs(1));
+        Self { began, length }
+    }
+}
+
 impl Background {
     /// Queues `job`. If no thread can be started, it runs here and now.
-    pub(crate) fn run(&self, job: impl FnOnce() + Send + 'static) {
-        let mut queue = lock(&self.0.queue);
-        queue.jobs.push_back(Box::new(job));
+    pub(crate) fn run(&'static self, job: impl FnOnce() + Send + 'static) {
+        self.push(self.queue.lock(), Box::new(job));
+    }
+
+    /// Starts `job` if no other is queued or running, and otherwise gives it back.
+    pub(crate) fn run_if_idle<J: FnOnce() + Send + 'static>(&'static self, job: J) -> Option<J> {
+        let queue = self.queue.lock();
+        if queue.finished < queue.submitted {
+            return Some(job);
+        }
+        self.push(queue, Box::new(job));
+        None
+    }
+
+    /// Waits for the jobs queued so far, and says whether they ended within `limit`.
+    ///
+    /// A job that began before the call uses the limit up from then on, so a stalled stream delays
+    /// only the first callers.
+    pub(crate) fn settle(&self, limit: TimeLimit) -> bool {
+        let mut queue = self.queue.lock();
+        let goal = queue.submitted;
+        while queue.finished < goal {
+            let since = (queue.running_since).map_or(limit.began, |job| job.min(limit.began));
+            let waited = self.changed.wait_until(&mut queue, since + limit.length);
+            if waited.timed_out() {
+                break;
+            }
+        }
+        queue.finished >= goal
+    }
+
+    fn push(&'static self, mut queue: MutexGuard<'_, Queue>, job: Box<dyn FnOnce() + Send>) {
+        queue.jobs.push_back(job);
         queue.submitted += 1;
-        self.0.changed.notify_all();
+        self.changed.notify_all();
         if std::mem::replace(&mut queue.has_thread, true) {
             return;
         }
         drop(queue);
-        let shared = Arc::clone(&self.0);
         let thread = std::thread::Builder::new().name("hostpin-wait".into());
-        if thread.spawn(move || shared.work(LINGER)).is_err() {
-            self.0.work(Duration::ZERO);
+        if !has_room_for_threads(1) || thread.spawn(|| self.work(LINGER)).is_err() {
+            self.work(Duration::ZERO);
         }
     }
 
-    /// Waits for the jobs queued so far, but not for one that has run for longer than `patience`.
-    pub(crate) fn settle(&self, patience: Duration) {
-        let mut queue = lock(&self.0.queue);
-        let goal = queue.submitted;
-        while queue.finished < goal {
-            let spent = queue
-                .running_since
-                .map_or(Duration::ZERO, |since| since.elapsed());
-            let Some(left) = patience.checked_sub(spent) else {
-                return;
-            };
-            queue = self
-                .0
-                .changed
-                .wait_timeout(queue, left)
-                .unwrap_or_else(PoisonError::into_inner)
-                .0;
-        }
-    }
-}
-
-impl Shared {
     fn work(&self, linger: Duration) {
-        let mut queue = lock(&self.queue);
+        let mut queue = self.queue.lock();
         loop {
-            let waited = self
-                .changed
-                .wait_timeout_while(queue, linger, |queue| queue.jobs.is_empty());
-            queue = waited.unwrap_or_else(PoisonError::into_inner).0;
+            (self.changed).wait_while_for(&mut queue, |queue| queue.jobs.is_empty(), linger);
             let Some(job) = queue.jobs.pop_front() else {
                 queue.has_thread = false;
                 return;
             };
             queue.running_since = Some(Instant::now());
-            drop(queue);
             // Jobs run the caller's destructors and wakers, whose panic must not end the queue.
-            if catch_unwind(AssertUnwindSafe(job)).is_err() {
-                log::error!("a destructor or waker panicked on hostpin's background thread");
-            }
-            queue = lock(&self.queue);
+            MutexGuard::unlocked(&mut queue, || {
+                if catch_unwind(AssertUnwindSafe(job)).is_err() {
+                    log::error!("a destructor or waker panicked on hostpin's background thread");
+                }
+            });
             queue.running_since = None;
             queue.finished += 1;
             self.changed.notify_all();

@@ -1,7 +1,7 @@
-//! Copies between host ranges on several threads.
+//! Copies between host ranges: on several threads, or through the kernel.
 
-use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{io, ptr};
 
 use super::workers;
 
@@ -38,4 +38,32 @@ pub(crate) unsafe fn copy_all(moves: &[Move], threads: usize) {
         }
     };
     workers::run(threads.min(shares) - 1, &work, work);
+}
+
+/// Copies between this process's own memory through the kernel, so that a page with nothing behind
+/// it is an error and not a SIGBUS. Where a sandbox forbids the call, the processor copies.
+///
+/// # Safety
+///
+/// Both ends are mapped, the destination may be written, and they do not overlap.
+pub(crate) unsafe fn copy_checked(Move { from, to, len }: Move) -> io::Result<()> {
+    let mut done = 0;
+    while done < len {
+        let [from, to] = [from, to].map(|start| libc::iovec {
+            iov_base: ptr::with_exposed_provenance_mut(start + done),
+            iov_len: len - done,
+        });
+        // SAFETY: the caller vouches for both ends, and the kernel checks them.
+        let copied = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) };
+        match (usize::try_from(copied), io::Error::last_os_error()) {
+            (Ok(copied), _) => done += copied,
+            (_, why) if why.raw_os_error() == Some(libc::EFAULT) => return Err(why),
+            _ => {
+                // SAFETY: the caller vouches for both ends.
+                unsafe { ptr::copy(from.iov_base, to.iov_base, to.iov_len) };
+                break;
+            }
+        }
+    }
+    Ok(())
 }

@@ -81,6 +81,27 @@ pub(crate) fn least_missing_bytes(range: HostRange) -> usize {
     resident_bytes().map_or(0, |resident| range.len().saturating_sub(resident))
 }
 
+/// Whether every page of `range` is mapped.
+pub(crate) fn is_mapped(range: HostRange) -> bool {
+    let (start, len) = pages_of(range);
+    // SAFETY: on Linux this flag does nothing but fail where memory is unmapped.
+    unsafe { libc::msync(ptr::with_exposed_provenance_mut(start), len, libc::MS_ASYNC) == 0 }
+}
+
+/// Unlocks the pages of `range` that are still mapped, since `munlock` stops at the first hole.
+/// It says whether it could tell which they are.
+pub(crate) fn unlock_what_is_mapped(range: HostRange) -> bool {
+    let maps = procfs::process::Process::myself().and_then(|process| process.maps());
+    for map in maps.iter().flatten() {
+        let start = range.start().max(map.address.0 as usize);
+        if let Some(len) = range.end().min(map.address.1 as usize).checked_sub(start) {
+            // SAFETY: unlocking changes no memory, and the kernel checks the range.
+            unsafe { libc::munlock(ptr::with_exposed_provenance(start), len) };
+        }
+    }
+    maps.is_ok()
+}
+
 /// Fails if any of `range` is not mapped or not readable. Without `/proc` it is taken to be
 /// private and writable, and the driver has the last word.
 pub(crate) fn nature(range: HostRange) -> Result<Nature> {

@@ -7,10 +7,11 @@ use std::{io, ptr};
 
 use accelerator_api::HostRange;
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 use super::{between, pages_of, round_up, size};
 use crate::base::system::{huge_page_size, page_size};
-use crate::base::{Error, Result, process};
+use crate::base::{Error, Result, Shortfall, process};
 
 /// Whole pages, unmapped on drop. None has been touched when it is made.
 #[derive(Debug)]
@@ -47,6 +48,7 @@ impl Mapping {
         };
         let align = align.max(natural);
         let padded = len + (align - page_size());
+        check_address_space(padded)?;
         // The budget and the check of available memory give better answers than overcommit would.
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks the address, so nothing is replaced.
@@ -65,6 +67,7 @@ impl Mapping {
     /// Private memory from the kernel's reserve of explicit huge pages of `page` bytes.
     pub(crate) fn huge(len: usize, page: usize) -> Result<Self> {
         let len = round_up(len, page)?;
+        check_address_space(len)?;
         let flags = MapFlags::PRIVATE | MapFlags::HUGETLB;
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags) }
@@ -75,6 +78,7 @@ impl Mapping {
     /// The first `len` bytes of a file, shared with everyone who maps it.
     pub(crate) fn shared(file: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Self> {
         let len = round_up(len, page_size())?;
+        check_address_space(len)?;
         let protection = if writable {
             READ_WRITE
         } else {
@@ -172,12 +176,38 @@ impl Drop for Mapping {
     }
 }
 
+/// Fails if `len` more bytes would come close to `RLIMIT_AS`. Rust aborts when its heap cannot
+/// grow, so hostpin leaves room for its own records and for reporting the error.
+pub(crate) fn check_address_space(len: usize) -> Result<()> {
+    const LEFT_FOR_THE_HEAP: usize = 4 << 20;
+    if getrlimit(Resource::As).current.is_none() {
+        return Ok(());
+    }
+    let trial = len.saturating_add(LEFT_FOR_THE_HEAP);
+    // SAFETY: the kernel picks the address, so nothing is replaced.
+    let base = unsafe {
+        mm::mmap_anonymous(
+            ptr::null_mut(),
+            trial,
+            ProtFlags::empty(),
+            MapFlags::PRIVATE,
+        )
+    };
+    drop(Mapping::at(base.map_err(|why| map_error(len, why))?, trial));
+    Ok(())
+}
+
+/// Whether `count` new threads would have their stacks. One that gets only some of its memory aborts.
+pub(crate) fn has_room_for_threads(count: usize) -> bool {
+    check_address_space(count.saturating_mul(3 << 20)).is_ok()
+}
+
 fn map_error(len: usize, why: rustix::io::Errno) -> Error {
     let error = Error::os(format_args!("cannot map {}: mmap", size(len)), why);
     match why {
-        rustix::io::Errno::NOMEM => {
-            error.and("the address space, ulimit -v or vm.max_map_count is exhausted")
-        }
+        rustix::io::Errno::NOMEM => error
+            .and("the address space, ulimit -v or vm.max_map_count is exhausted")
+            .short_by(Shortfall::AtMost(len)),
         _ => error,
     }
 }

@@ -3,16 +3,16 @@
 
 use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
-use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
 
 use accelerator_api::HostRange;
+use parking_lot::{Condvar, Mutex};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::{Errno, retry_on_intr};
 
 use super::mapping::{Mapping, advise};
 use super::{between, size, workers};
-use crate::base::process::lock;
 use crate::base::system::{huge_page_size, page_size};
 use crate::base::{Error, Result};
 
@@ -99,15 +99,12 @@ impl Populating<'_> {
     ) -> Result<()> {
         let mut more = true;
         loop {
-            let mut arrived = lock(&self.arrived);
+            let mut arrived = self.arrived.lock();
             if !more {
                 let pending = |arrived: &mut Arrived| {
                     arrived.error.is_none() && self.border(arrived.prefix) < end
                 };
-                arrived = self
-                    .changed
-                    .wait_while(arrived, pending)
-                    .unwrap_or_else(PoisonError::into_inner);
+                self.changed.wait_while(&mut arrived, pending);
             }
             if let Some(error) = &arrived.error {
                 return Err(error.clone());
@@ -140,7 +137,7 @@ impl Populating<'_> {
         let piece = between(self.border(index), self.border(index + 1));
         let result = self.fault_in(piece);
         (self.on_piece)(piece.len());
-        let arrived = &mut *lock(&self.arrived);
+        let arrived = &mut *self.arrived.lock();
         match result {
             Ok(()) => {
                 arrived.ahead.insert(index);

@@ -3,21 +3,20 @@
 //! The calling thread always works too, and never waits for a helper that has not begun. So a
 //! small job is not stuck behind a large one, and a process that can start no thread still works.
 
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::Arc;
 
+use parking_lot::{Mutex, RwLock};
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-
-use crate::base::process::lock;
 
 type Job = &'static (dyn Fn() + Sync);
 
 /// Holds the job while helpers may join it. They hold the read lock while they work.
-struct Door(Arc<RwLock<Option<Job>>>);
+struct JobSlot(Arc<RwLock<Option<Job>>>);
 
-impl Drop for Door {
+impl Drop for JobSlot {
     fn drop(&mut self) {
-        *self.0.write().unwrap_or_else(PoisonError::into_inner) = None;
+        *self.0.write() = None;
     }
 }
 
@@ -27,15 +26,15 @@ pub(crate) fn run<R>(helpers: usize, help: &(dyn Fn() + Sync), lead: impl FnOnce
     let Some(pool) = (helpers > 0).then(|| pool(helpers)).flatten() else {
         return lead();
     };
-    // SAFETY: helpers reach the job only under the read lock, and the door's destructor takes it
+    // SAFETY: helpers reach the job only under the read lock, and the slot's destructor takes it
     // away under the write lock before this function returns or unwinds.
     let job = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), Job>(help) };
-    let door = Door(Arc::new(RwLock::new(Some(job))));
+    let slot = JobSlot(Arc::new(RwLock::new(Some(job))));
     let leads_core = this_core();
     for _ in 0..helpers {
-        let open = Arc::clone(&door.0);
+        let open = Arc::clone(&slot.0);
         pool.spawn(move || {
-            if let Ok(guard) = open.try_read()
+            if let Some(guard) = open.try_read()
                 && let Some(job) = *guard
             {
                 leave_core(leads_core);
@@ -68,19 +67,17 @@ fn this_core() -> usize {
 
 fn pool(threads: usize) -> Option<Arc<ThreadPool>> {
     static POOL: Mutex<Option<Arc<ThreadPool>>> = Mutex::new(None);
-    let mut pool = lock(&POOL);
+    let mut pool = POOL.lock();
     if pool
         .as_ref()
         .is_none_or(|pool| pool.current_num_threads() < threads)
+        && super::mapping::has_room_for_threads(threads)
     {
         let builder = ThreadPoolBuilder::new().num_threads(threads);
-        match builder
+        let larger = builder
             .thread_name(|index| format!("hostpin-{index}"))
-            .build()
-        {
-            Ok(larger) => *pool = Some(Arc::new(larger)),
-            Err(why) => log::debug!("cannot start {threads} threads: {why}"),
-        }
+            .build();
+        *pool = larger.ok().map(Arc::new).or(pool.take());
     }
     pool.clone()
 }

@@ -1,10 +1,12 @@
 //! Finds the folders of this process's memory cgroup and of its parents.
 
 use std::path::{Component, Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use procfs::process::MountInfo;
 use procfs::{FromBufRead, ProcessCGroups};
+
+use parking_lot::Mutex;
 
 use super::System;
 
@@ -30,7 +32,7 @@ impl System {
     /// The process's own cgroup, then each parent that can be seen. Found once for each root.
     pub(super) fn groups(&self) -> Arc<[Group]> {
         static KNOWN: Mutex<Vec<(PathBuf, Arc<[Group]>)>> = Mutex::new(Vec::new());
-        let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = || KNOWN.lock();
         if let Some((_, groups)) = known().iter().find(|(root, _)| *root == self.root) {
             return groups.clone();
         }

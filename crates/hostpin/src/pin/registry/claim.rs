@@ -1,62 +1,57 @@
 //! A range that is being registered, piece by piece.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use accelerator_api::{HostRange, RegisterFlags};
 
 use super::plan::{Piece, Plan};
 use super::segment::Segment;
-use super::{Entry, Found, Lease, Live, Part, Registry};
-use crate::base::{Error, ErrorKind, Result, os};
+use super::{Entry, Found};
+use crate::base::{Error, ErrorKind, Result, os, process};
 use crate::driver::Device;
+use crate::lifetime::{Hold, Kind, Registration};
 use crate::pin::budget::Charge;
 
-/// The sole right to register a range. Dropping it before anything is registered gives that up.
-pub(crate) struct Claim {
-    device: &'static Device,
+/// The sole right to register a record's range. Dropping it unfinished undoes what it has done.
+pub(crate) struct Claim<'a> {
+    record: &'a Hold,
     range: HostRange,
     flags: RegisterFlags,
     segments: Vec<Segment>,
-    parts: Vec<Part>,
-    finished: bool,
-    pub(crate) raw: bool,
+    /// This is set once all the segments are registered.
+    chunks: Option<Vec<Range<usize>>>,
+    charge: Option<Charge>,
 }
 
-impl Claim {
-    pub(super) fn new(device: &'static Device, range: HostRange, flags: RegisterFlags) -> Self {
+impl<'a> Claim<'a> {
+    pub(super) fn new(record: &'a Hold, range: HostRange, flags: RegisterFlags) -> Self {
+        record.begin_registering();
         Self {
-            device,
+            record,
             range,
             flags,
             segments: Vec::new(),
-            parts: Vec::new(),
-            finished: false,
-            raw: false,
+            chunks: None,
+            charge: None,
         }
     }
 
-    /// Takes memory from the vendor's own pinned allocator, as much as `charge` pays for.
-    pub(crate) fn allocate(device: &'static Device, charge: Charge) -> Result<Lease> {
+    /// Takes a slab from the vendor's own pinned allocator, as long as `charge` pays for.
+    pub(crate) fn allocate(device: &'static Device, charge: Charge) -> Result<Hold> {
         let flags = device.base_flags();
         let segment = Segment::allocate(device, charge.bytes(), flags)?;
         let range = segment.range;
-        let found = device
-            .driver
-            .registry
-            .find(device, range, flags)
-            .and_then(Found::exclusive);
+        let slab = Hold::new(Kind::Slab, device, range.start()..range.end(), Box::new(()));
+        let found = super::find(&slab, range, flags).and_then(Found::exclusive);
         let mut claim = found.inspect_err(|_| {
             // SAFETY: nobody has seen the allocation.
             let _ = unsafe { segment.release() };
         })?;
         claim.segments.push(segment);
-        claim.parts.push(Part::Whole {
-            segment,
-            _charge: charge,
-        });
-        Ok(claim.finish(std::iter::once(range.start()..range.end()).collect()))
+        claim.pay_with(charge);
+        claim.finish(vec![slab.range()]);
+        slab.open(range.len(), true);
+        Ok(slab)
     }
 
     /// Whether someone else has pinned the whole range. It is an error if they have pinned a part.
@@ -66,7 +61,7 @@ impl Claim {
         let (mut theirs, mut whole, mut collides) = (0, true, false);
         for Piece { range, edge } in &plan.pieces {
             for address in [range.start, range.end - 1] {
-                let known = self.registry().is_foreign(self.device, address);
+                let known = super::is_foreign(self.record.device, address);
                 theirs += usize::from(known);
                 whole &= known;
                 collides |= known && !edge;
@@ -82,118 +77,67 @@ impl Claim {
         Ok(whole && theirs > 0)
     }
 
-    /// Registers the next piece of the plan, and moves its cost out of `charge`.
+    /// Gives the claim the budget's consent. The record keeps what its pieces turn out to cost.
+    pub(crate) fn pay_with(&mut self, charge: Charge) {
+        self.charge = Some(charge);
+    }
+
+    /// Registers the next piece of the plan, which has been paid for.
     ///
     /// # Safety
     ///
-    /// The claimed range stays mapped until the lease that comes of this claim is released.
-    pub(crate) unsafe fn register(
-        &mut self,
-        piece: &Piece,
-        last: bool,
-        charge: &mut Charge,
-    ) -> Result<()> {
-        let range = os::host_range(
-            std::ptr::with_exposed_provenance(piece.range.start),
-            piece.range.len(),
-        )?;
-        let (segment, part) = if piece.edge {
+    /// The claimed range stays mapped until the record is released.
+    pub(crate) unsafe fn register(&mut self, piece: &Piece) -> Result<()> {
+        let start = std::ptr::with_exposed_provenance(piece.range.start);
+        let (device, range) = (
+            self.record.device,
+            os::host_range(start, piece.range.len())?,
+        );
+        let segment = match &mut self.charge {
             // SAFETY: the unit shares a page with the claimed range, so it is mapped as long.
-            let segment = unsafe {
-                self.registry()
-                    .edges
-                    .acquire(self.device, range, self.flags, charge)
-            }?;
-            (segment, Part::Edge(range.start()))
-        } else {
+            Some(charge) if piece.edge => unsafe {
+                Segment::share_edge(device, range, self.flags, charge)
+            },
             // SAFETY: the piece keeps the driver's rules, and the claim keeps everyone else out.
-            let segment = unsafe { Segment::register(self.device, range, self.flags) }?;
-            // What rounding to pages added goes with the last piece.
-            let cost = if last && self.device.info().alignment == 1 {
-                usize::MAX
-            } else {
-                range.len()
-            };
-            (
-                segment,
-                Part::Whole {
-                    segment,
-                    _charge: charge.split_off(cost),
-                },
-            )
+            _ => unsafe { Segment::register(device, range, self.flags) },
         };
-        self.segments.push(segment);
-        self.parts.push(part);
+        self.segments.push(segment?);
         Ok(())
     }
 
-    /// Publishes the registration.
-    pub(crate) fn finish(mut self, chunks: Vec<Range<usize>>) -> Lease {
-        let (lease, live) = self.assemble(chunks, false);
-        self.registry().finish(self.range, Some(live));
-        lease
-    }
-
-    /// Unregisters what was registered. If that fails too, the lease holds what is left.
-    pub(crate) fn roll_back(mut self) -> Option<Lease> {
-        self.undo()
-    }
-
-    /// The range stays busy meanwhile, so whoever waits for it never finds it half released.
-    fn undo(&mut self) -> Option<Lease> {
-        let (mut lease, live) = self.assemble(Vec::new(), true);
-        lease.unregister(live).err().map(|_| lease)
-    }
-
-    fn assemble(&mut self, chunks: Vec<Range<usize>>, broken: bool) -> (Lease, Live) {
-        let entry = Arc::new(Entry {
-            range: self.range,
-            device: self.device,
-            flags: self.flags,
-            chunks,
-            raw: self.raw,
-            segments: std::mem::take(&mut self.segments),
-            sharers: 0.into(),
-            broken: broken.into(),
-        });
-        let live = Live {
-            entry: Arc::clone(&entry),
-            parts: std::mem::take(&mut self.parts),
-            leases: 1,
-            sharers: BTreeMap::new(),
-            longest_sharer: 0,
-            serial: 0,
-            keep: Vec::new(),
-        };
-        self.finished = true;
-        (Lease::new(entry, None), live)
-    }
-
-    fn registry(&self) -> &'static Registry {
-        &self.device.driver.registry
+    /// Gives the record its registration.
+    pub(crate) fn finish(mut self, chunks: Vec<Range<usize>>) {
+        self.chunks = Some(chunks);
     }
 }
 
-impl Drop for Claim {
+impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        if !self.finished && !crate::base::process::is_forked() {
-            drop(self.undo());
+        if process::is_forked() {
+            return;
         }
-    }
-}
-
-impl Found {
-    /// The claim, for memory that was mapped a moment ago and so can have no honest registration.
-    pub(crate) fn exclusive(self) -> Result<Claim> {
-        match self {
-            Self::Free(claim) => Ok(claim),
-            Self::Shared(lease) => Err(Error::new(
-                ErrorKind::Overlap,
-                format!(
-                    "new memory lies in {}, which was unmapped while it was registered",
-                    lease.entry().range
-                ),
-            )),
+        let (device, finished) = (self.record.device, self.chunks.is_some());
+        let entry = Entry {
+            range: self.range,
+            device,
+            flags: self.flags,
+            chunks: self.chunks.take().unwrap_or_default(),
+            segments: std::mem::take(&mut self.segments),
+            released: 0.into(),
+            broken: (!finished).into(),
+        };
+        // The range stays busy meanwhile, so whoever waits for it never finds it half released.
+        // SAFETY: nobody has been told of a registration that was not finished.
+        let stands = finished || unsafe { entry.unregister() }.is_err();
+        if let Some(mut charge) = self.charge.take().filter(|_| stands) {
+            // An edge carries its own cost. Where there are none, the range costs its whole pages.
+            let own = entry.segments.iter().filter(|segment| !segment.is_edge());
+            let cost = match device.info().alignment {
+                1 if finished => usize::MAX,
+                _ => own.map(|segment| segment.range.len()).sum(),
+            };
+            self.record.add_charge(Box::new(charge.split_off(cost)));
         }
+        self.record.settle(stands.then(|| Box::new(entry) as _));
     }
 }

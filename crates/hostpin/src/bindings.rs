@@ -1,0 +1,115 @@
+//! What the C API and the Python package need in order to name memory by its address.
+//!
+//! This module belongs to those bindings. It is hidden, and is no part of the promised API. Its
+//! callers keep a forked child away, unless a function says that it does so itself.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use accelerator_api::Direction;
+
+use crate::base::{Failed, PinState, Reason, Result, process};
+use crate::lifetime::{Fence, Kind, Record, index};
+use crate::memory::Region;
+use crate::pin::registry::Entry;
+use crate::pool::{self, Buffer};
+use crate::transfer::{DeviceMemory, Part, Stream, Transfer};
+
+/// Whether this process was forked from one that had started a driver.
+#[inline]
+pub fn is_forked() -> bool {
+    process::is_forked()
+}
+
+/// Lets the addresses of a buffer that has just been allocated find it, until it is dropped.
+pub fn list(buffer: &mut Buffer<u8>) {
+    buffer.make_findable();
+}
+
+/// Keeps a buffer that has just been allocated until [`free`], as a block of `len` bytes.
+#[inline]
+pub fn into_address(buffer: Buffer<u8>, len: usize) -> *mut u8 {
+    buffer.into_address(len)
+}
+
+/// Undoes [`into_address`], and says whether `start` was such a block.
+#[inline]
+pub fn free(start: usize) -> bool {
+    pool::free_at(start)
+}
+
+/// The range of the live block around `address`.
+#[inline]
+pub fn block_at(address: usize) -> Option<Range<usize>> {
+    index::ask_blocks(address, |block| {
+        Some(block.start..block.start + block.len_around(address)?)
+    })
+}
+
+/// Whether the block that starts at `start` is pinned.
+pub fn state_of_block(start: usize) -> PinState {
+    let state = |slab: &Arc<Record>| {
+        Entry::of(slab)
+            .map(Entry::state)
+            .or_else(|| slab.pageable.get().copied().map(PinState::Pageable))
+    };
+    let slabs = index::at(start)
+        .into_iter()
+        .filter(|it| it.kind == Kind::Slab);
+    slabs
+        .rev()
+        .find_map(|slab| state(&slab))
+        .unwrap_or(PinState::Pageable(Reason::Policy))
+}
+
+/// Keeps every block and region around `address` until a fence has passed. If none of them is still
+/// its user's, this makes no fence, and gives `false`.
+pub fn keep_until<F: Fence>(address: usize, fence: impl FnOnce() -> F) -> bool {
+    let found = index::at(address);
+    let keepable = found
+        .iter()
+        .filter(|it| !matches!(it.kind, Kind::Slab | Kind::Raw | Kind::Use));
+    let holds: Vec<_> = keepable
+        .filter_map(|it| it.hold_if(|used| used.contains(&address)))
+        .collect();
+    let records: Vec<&Record> = holds.iter().map(|hold| &***hold).collect();
+    let wanted = records.iter().any(|record| record.is_open());
+    if wanted {
+        Record::keep_all_until(&records, Arc::new(fence()));
+    }
+    wanted
+}
+
+/// Starts a copy to or from the `len` bytes at `host`. Every buffer and region of hostpin's that it
+/// touches is given its fence, so the transfer owns only the device's end.
+///
+/// # Safety
+///
+/// As for [`borrow_host`](crate::Accelerator::borrow_host).
+pub unsafe fn copy<D: DeviceMemory>(
+    stream: &Stream,
+    direction: Direction,
+    host: *const u8,
+    len: usize,
+    memory: D,
+    parts: Option<&[Part]>,
+) -> Result<Transfer<D>, Failed<D>> {
+    // SAFETY: the caller's promise is the same.
+    match unsafe { stream.accelerator().borrow_host(host, len) } {
+        Ok(host) => stream.copy_unowned(direction, host.0.span(), memory, parts),
+        Err(error) => Err(Failed::new(error, memory)),
+    }
+}
+
+/// Whether anything but its handle holds `region`, or one of its fences has not been seen to pass.
+/// It polls no fence. In a forked child it takes no lock, and is `true`.
+pub fn is_in_use(region: &Region) -> bool {
+    !process::is_running() || region.pinned.record.is_in_use()
+}
+
+/// Forgets those of `region`'s fences that have passed. In a forked child it does nothing.
+pub fn poll(region: &Region) {
+    if process::is_running() {
+        region.pinned.record.fences_have_passed();
+    }
+}

@@ -1,0 +1,208 @@
+//! The user's hold on memory outside the pools, and what became of the wish to pin it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use accelerator_api::{HostRange, RegisterFlags};
+
+use super::pageable::PageableCause;
+use super::registry::Entry;
+use super::{HostSpan, Job, Route};
+use crate::base::{Error, Failed, PinState, Reason, Result, process};
+use crate::driver::Device;
+use crate::lifetime::{Hold, Kind, Owned, Record, fence, index};
+
+/// One registration's part of some memory.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Chunk {
+    /// Where it lies in the memory, in bytes from the start.
+    pub offsets: Range<usize>,
+    /// Its first address on the host.
+    pub host_address: usize,
+    /// Its first address for the device's kernels, if the memory is mapped.
+    pub device_address: Option<u64>,
+}
+
+/// What became of a wish to pin a range.
+#[derive(Debug)]
+pub(crate) enum Pin {
+    /// This record has the registration. It is the range's own, or one around it.
+    Ours(Arc<Record>),
+    Foreign,
+    Pageable(PageableCause),
+}
+
+/// The handle to a record. Dropping it never waits for a stream.
+pub(crate) struct Pinned {
+    pub(crate) record: Hold,
+    pin: Pin,
+    writable: bool,
+}
+
+impl Pinned {
+    /// Pins the job's range, or leaves it pageable, as the policy says.
+    ///
+    /// # Safety
+    ///
+    /// The range stays mapped for as long as `owner` lives.
+    pub(crate) unsafe fn new(job: &Job<'_>, owner: Owned) -> Result<Self, Failed<Owned>> {
+        // Here a program that only pins and drops gets back the memory whose fences have passed.
+        fence::sweep_briefly();
+        let record = job.new_record(owner);
+        // SAFETY: the record keeps the owner until it has been unregistered.
+        match unsafe { job.run(&record) } {
+            Ok(pin) => Ok(Self::of(record, pin, job.is_writable())),
+            Err(error) => Err(Failed::in_doubt(error, || recover(record))),
+        }
+    }
+
+    /// Memory with no bytes, at `start`.
+    pub(crate) fn empty(
+        kind: Kind,
+        device: &'static Device,
+        start: *const u8,
+        owner: Owned,
+    ) -> Self {
+        let start = start.expose_provenance();
+        let cause = PageableCause {
+            reason: Reason::Empty,
+            error: None,
+        };
+        Self::of(
+            Hold::new(kind, device, start..start, owner),
+            Pin::Pageable(cause),
+            true,
+        )
+    }
+
+    /// The handle to a new record, which `pin` already stands for.
+    pub(crate) fn of(record: Hold, pin: Pin, writable: bool) -> Self {
+        if matches!(record.kind, Kind::Lent | Kind::Raw) && record.capacity > 0 {
+            // A caller's range may lie in memory of our own, which must then outlive it.
+            for outer in index::at(record.start) {
+                let is_ours = matches!(outer.kind, Kind::Own | Kind::Managed | Kind::Slab);
+                let held = matches!(&pin, Pin::Ours(shared) if Arc::ptr_eq(shared, &outer));
+                if let Some(hold) = (is_ours && !held)
+                    .then(|| outer.hold_if(|_| true))
+                    .flatten()
+                {
+                    record.lie_within(hold);
+                }
+            }
+        }
+        if let Pin::Pageable(cause) = &pin {
+            record.pageable.get_or_init(|| cause.reason);
+        }
+        if record.capacity > 0 || record.kind == Kind::Raw {
+            record.open(record.capacity, writable);
+        }
+        Self {
+            record,
+            pin,
+            writable,
+        }
+    }
+
+    pub(crate) fn state(&self) -> PinState {
+        match &self.pin {
+            Pin::Pageable(cause) => PinState::Pageable(cause.reason),
+            _ if process::is_forked() => PinState::Pageable(Reason::Forked),
+            _ => self.entry().map_or(PinState::Foreign, Entry::state),
+        }
+    }
+
+    pub(crate) fn why_pageable(&self) -> Option<&Error> {
+        match &self.pin {
+            Pin::Pageable(cause) => cause.error.as_ref(),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.record.start)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.record.capacity
+    }
+
+    pub(crate) fn range(&self) -> Option<HostRange> {
+        HostRange::new(self.as_ptr(), self.len())
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    pub(crate) fn span(&self) -> HostSpan<'_> {
+        let unpinned = self.why_pageable().map_or(Route::Direct, |_| Route::Staged);
+        HostSpan {
+            start: self.record.start,
+            len: self.len(),
+            writable: self.writable,
+            route: self.entry().map_or(unpinned, Route::Pinned),
+            owned: Some(&self.record),
+        }
+    }
+
+    fn entry(&self) -> Option<&Entry> {
+        match &self.pin {
+            Pin::Ours(record) => Entry::of(record),
+            _ => None,
+        }
+    }
+
+    /// Its chunks, with their addresses on `device` if it is mapped. Memory that is not ours to
+    /// cut is one chunk.
+    pub(crate) fn chunks(&self, device: &Device) -> Result<Vec<Chunk>> {
+        process::check()?;
+        let (start, end) = (self.record.start, self.record.range().end);
+        let chunk = |host: Range<usize>, device_address| Chunk {
+            offsets: host.start - start..host.end - start,
+            host_address: host.start,
+            device_address,
+        };
+        let Some(entry) = self.entry() else {
+            return Ok(Vec::from_iter(
+                (start < end).then(|| chunk(start..end, None)),
+            ));
+        };
+        let mapped = entry.flags.contains(RegisterFlags::MAPPED);
+        if mapped && !entry.device.serves(device) {
+            return Err(Error::invalid(format!(
+                "memory mapped through {} has no address on {device}",
+                entry.device
+            )));
+        }
+        let inside = entry
+            .chunks
+            .iter()
+            .map(|host| host.start.max(start)..host.end.min(end));
+        let with_address = |host: Range<usize>| {
+            let address = mapped
+                .then(|| entry.device_address(device, host.start))
+                .transpose()?;
+            Ok(chunk(host, address))
+        };
+        inside
+            .filter(|host| !host.is_empty())
+            .map(with_address)
+            .collect()
+    }
+}
+
+/// Gives back the owner of a range that could not be pinned, once none of it is.
+fn recover(mut record: Hold) -> Result<Owned, Failed<Owned>> {
+    record
+        .close()
+        .map_err(|error| Failed::in_doubt(error, || recover(record)))
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if process::is_running() {
+            self.record.shut();
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Gives a pool's idle slabs back: all of them for a trim, and no more than is lacking in a shortage.
+
+use super::class::Size;
+use super::state::{Leaving, State};
+use super::{Shared, all};
+use crate::base::Tag;
+use crate::driver::Device;
+use crate::pin::pressure;
+
+/// Stands for all the process's pools.
+pub(super) struct Pools;
+
+impl pressure::Cache for Pools {
+    fn idle_bytes(&self, device: &Device) -> usize {
+        let pools = all().into_iter().filter(|pool| pool.device == device);
+        let idle = pools.flat_map(|pool| pool.drained(|state, _| state.idle_slabs(true)));
+        idle.map(|(_, slab)| slab.len).sum()
+    }
+
+    fn give_back(&self, device: &Device, wanted: usize, reserves: bool) -> usize {
+        let pools = all().into_iter().filter(|pool| pool.device == device);
+        pools.fold(0, |given, pool| {
+            given + pool.give_back(wanted.saturating_sub(given), reserves)
+        })
+    }
+
+    fn bytes_by_tag(&self) -> Vec<(Tag, u64)> {
+        let mut tags = Vec::new();
+        for pool in all() {
+            let mut state = pool.state.lock();
+            state.drain_all(&[], &mut Leaving::default());
+            let levels = state.ledger.tags.iter().enumerate();
+            tags.extend(
+                levels.map(|(index, level)| (Tag::from_index(index), level.gauge().current)),
+            );
+        }
+        tags
+    }
+}
+
+impl Shared {
+    /// Gives up every idle slab, and sizes the pool for what comes next instead of its peak so far.
+    pub(crate) fn trim(&self) {
+        self.give_back(usize::MAX, true);
+        self.state.lock().restart_growth();
+    }
+
+    /// Gives up idle slabs until they make `wanted` bytes or none is left, and says how many went.
+    fn give_back(&self, wanted: usize, reserves: bool) -> usize {
+        self.drained(|state, leaving| {
+            let (mut idle, mut given) = (state.idle_slabs(reserves), 0);
+            idle.sort_by_key(|(_, slab)| slab.len);
+            while given < wanted && !idle.is_empty() {
+                // The smallest slab that is enough goes, or else the largest.
+                let enough = idle.partition_point(|(_, slab)| slab.len < wanted - given);
+                let (arena, slab) = idle.remove(enough.min(idle.len() - 1));
+                given += slab.len;
+                state.remove(arena, slab, leaving);
+            }
+            state.count_idle();
+            given
+        })
+    }
+
+    /// Runs `work` under the lock once no thread caches a block, and then drops what it gave up.
+    fn drained<R>(&self, work: impl FnOnce(&mut State, &mut Leaving) -> R) -> R {
+        let mut leaving = Leaving::default();
+        let mut state = self.state.lock();
+        state.drain_all(&[Size::Small, Size::Large], &mut leaving);
+        work(&mut state, &mut leaving)
+    }
+}
