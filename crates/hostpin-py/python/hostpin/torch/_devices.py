@@ -6,8 +6,8 @@ import os
 import torch
 
 from .._cuda_builds import cuda_driver
-from .._errors import UnsupportedError
-from .._native import Accelerator, Stream, drivers
+from .._errors import UnavailableError, UnsupportedError
+from .._native import Accelerator, DriverInfo, Stream, drivers
 
 PLACEHOLDER = "hostpin"
 """The type of the device that ``install(placeholder=True)`` registers."""
@@ -26,10 +26,22 @@ def driver_for(kind: str) -> str | None:
     """The driver that knows the streams and addresses of PyTorch's devices of this type."""
     if kind == "cuda" and cuda_driver() != "cuda":
         return cuda_driver()
-    if any(driver.name == kind for driver in drivers()):
-        return kind
     named = os.environ.get("HOSTPIN_DRIVER", "").partition(":")[0].strip().lower()
+    own = next((driver for driver in drivers() if driver.name == kind), None)
+    if own is not None and kind in ("npu", "xpu") and own.source == "built-in":
+        # These devices are also served through another driver, or with PyTorch's own events.
+        if named in ("", "host", kind):
+            return kind if _borrows_streams(own) else None
+    elif own is not None:
+        return kind
     return named if named not in ("", "host") else None
+
+
+def _borrows_streams(driver: DriverInfo) -> bool:
+    try:
+        return "borrowed-streams" in driver.devices()[0].capabilities
+    except UnavailableError:
+        return False
 
 
 def require_driver(kind: str) -> str:
@@ -65,9 +77,12 @@ def current_stream(device: torch.device) -> torch.Stream:
 
 
 def borrow(stream: torch.Stream) -> Stream:
-    if stream.device.type == "cuda" and not hasattr(stream, "cuda_stream"):
-        # Before PyTorch 2.11, only CUDA's own class gives a stream's handle.
+    """Asks for the handle each time: torch_npu launches its queued work when it is asked."""
+    kind = stream.device.type
+    if kind in ("cuda", "npu") and not hasattr(stream, f"{kind}_stream"):
+        # Before PyTorch 2.11, only the back end's own class gives a stream's handle.
         names = ("stream_id", "device_index", "device_type")
-        stream = torch.cuda.Stream(**{name: getattr(stream, name) for name in names})
-    handle = stream.cuda_stream if hasattr(stream, "cuda_stream") else stream.native_handle
+        stream = getattr(torch, kind).Stream(**{name: getattr(stream, name) for name in names})
+    name = "npu_stream" if kind == "npu" else "cuda_stream"
+    handle = getattr(stream, name if hasattr(stream, name) else "native_handle")
     return accelerator_of(stream.device).borrow_stream(handle, stream)
