@@ -158,27 +158,26 @@ fn apply_one(key: &str, value: &str) -> Option<()> {
     Some(())
 }
 
-/// `pattern`, if some exported function answers to it.
+/// `pattern`, if it is an operation or some exported function answers to it. Every simulator in a
+/// process reads the same settings, so an operation that this one lacks is no mistake.
 pub(crate) fn call(pattern: &str) -> Option<&str> {
-    const SOME_LACK: [&str; 9] = [
-        "init",
-        "pointer_info",
-        "managed_alloc",
-        "advise",
-        "prefetch",
-        "copy_batch",
-        "capture",
-        "fill",
-        "event_elapsed",
-    ];
-    let known = SOME_LACK.contains(&pattern) || calls().iter().any(|call| call.matches(pattern));
+    const SOME_LACK: &str = "init device_pointer pointer_info host_alloc host_free device_alloc \
+        device_free managed_alloc advise prefetch copy copy_batch fill stream_create \
+        stream_destroy stream_query stream_sync stream_wait event_create event_destroy \
+        event_record event_query event_sync event_elapsed capture";
+    let known = SOME_LACK.split(' ').any(|operation| operation == pattern)
+        || calls().iter().any(|call| call.matches(pattern));
     known.then_some(pattern)
 }
 
 fn status(text: &str) -> Option<Status> {
     // One that the vendor lacks is accepted, and becomes its unknown error.
     let some_lack = [
+        Status::Deinitialized,
+        Status::InsufficientDriver,
         Status::InvalidContext,
+        Status::NotReady,
+        Status::AlreadyRegistered,
         Status::NotPermitted,
         Status::CaptureUnsupported,
         Status::CaptureInvalidated,

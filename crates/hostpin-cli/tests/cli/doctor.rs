@@ -20,6 +20,33 @@ fn the_report_has_the_fixed_keys() {
 }
 
 #[test]
+fn ascend_and_level_zero_are_each_given_their_reason() {
+    for (vendor, without_device, working) in [
+        (Vendor::Npu, "ACL_ERROR_RT_NO_DEVICE", "selected"),
+        (Vendor::Xpu, "no device found", "chosen only by name"),
+    ] {
+        let reason = |variables: &[(&str, &str)]| {
+            let mut command = hostpin(&["doctor"]);
+            command
+                .clean_env()
+                .env_remove("HOSTPIN_DRIVER")
+                .simulator(vendor);
+            let (found, _) = report(command.envs(variables.iter().copied()), 0);
+            let mut drivers = found["drivers"].as_array().unwrap().iter();
+            let driver = drivers.find(|it| it["name"] == vendor.driver()).unwrap();
+            driver["reason"].as_str().unwrap().to_owned()
+        };
+        assert_eq!(reason(&[]), working);
+        assert!(reason(&[("HOSTPIN_SIM", "devices:0")]).contains(without_device));
+        let absent = reason(&[(vendor.variable(), "/absent/library.so")]);
+        assert!(
+            absent.contains("/absent/library.so: no such file"),
+            "{absent}"
+        );
+    }
+}
+
+#[test]
 fn a_need_that_does_not_fit_exits_1_after_the_report() {
     let ask = |need| {
         let mut command = hostpin(&["doctor", "--need", need, "--ranks", "2"]);

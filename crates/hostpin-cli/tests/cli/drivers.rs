@@ -60,7 +60,7 @@ pub(crate) fn build_minimal(folder: &Path, name: &str, edit: impl FnOnce(String)
 
 #[test]
 fn every_simulator_registers_and_verifies_and_is_called_a_simulator() {
-    for vendor in Vendor::ALL {
+    for vendor in Vendor::ALL.into_iter().chain([Vendor::Npu]) {
         let json = verified(small_roundtrip().simulator(vendor));
         assert_eq!(
             (&json["driver"], &json["state"]),

@@ -116,7 +116,8 @@ fn retry<T>(mut call: impl FnMut() -> Result<T>) -> T {
 
 #[test]
 fn whichever_call_fails_a_retry_works_and_nothing_is_left() {
-    on_each(&Vendor::ALL, "devices:2,rocm.version:70000000", |sim| {
+    let vendors = [&Vendor::ALL[..], &[Vendor::Npu]].concat();
+    on_each(&vendors, "devices:2,rocm.version:70000000", |sim| {
         let range = pages();
         for nth in 1.. {
             let before = sim.get("injected");
@@ -173,7 +174,8 @@ fn whichever_call_fails_a_retry_works_and_nothing_is_left() {
 
 #[test]
 fn a_lost_device_wakes_its_waiters_and_stays_lost() {
-    on_each(&Vendor::ALL, "report_leaks:0", |sim| unsafe {
+    let vendors = [&Vendor::ALL[..], &[Vendor::Npu]].concat();
+    on_each(&vendors, "report_leaks:0", |sim| unsafe {
         let bench = Bench::new(open(sim, 0));
         let event = bench.device.create_event().unwrap();
         sim.hold_all();

@@ -35,6 +35,14 @@ fn a_device_states_its_facts_without_getting_a_context() {
 }
 
 #[test]
+fn a_setting_for_an_operation_that_it_lacks_is_no_mistake() {
+    on_level_zero("fail:copy=already_registered,delay:event_sync=1ms", |sim| {
+        open(sim, 0);
+        assert_eq!(sim.get("injected"), 0);
+    });
+}
+
+#[test]
 fn a_loader_without_a_device_says_so() {
     on_level_zero("devices:0", |_| {
         refusal(

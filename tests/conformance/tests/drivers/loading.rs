@@ -12,6 +12,13 @@ use hostpin_testkit::{Attribute, Isolated, Sim, Vendor, isolated, require, simul
 
 use crate::{Bench, CUDA_AND_ROCM, on_each, open};
 
+fn built_in() -> Vec<Vendor> {
+    Vendor::EVERY
+        .into_iter()
+        .filter(|vendor| !vendor.is_plugin())
+        .collect()
+}
+
 fn use_library(vendor: Vendor, file: &Path) {
     // No other thread of an isolated test reads the environment.
     unsafe { env::set_var(vendor.variable(), file) };
@@ -48,16 +55,12 @@ fn supa_is_preferred_to_cuda_and_cuda_to_rocm() {
 
 #[test]
 fn every_symbol_is_in_the_simulator() {
-    on_each(
-        &[&Vendor::ALL[..], &[Vendor::Npu, Vendor::Xpu]].concat(),
-        "",
-        |sim| {
-            let library = Library::already_loaded(sim.vendor().soname()).unwrap();
-            let mut missing = declarations(sim.vendor(), Some(&library));
-            missing.retain(|symbol| !symbol.found);
-            assert!(missing.is_empty(), "{missing:#?}");
-        },
-    );
+    on_each(&built_in(), "", |sim| {
+        let library = Library::already_loaded(sim.vendor().soname()).unwrap();
+        let mut missing = declarations(sim.vendor(), Some(&library));
+        missing.retain(|symbol| !symbol.found);
+        assert!(missing.is_empty(), "{missing:#?}");
+    });
 }
 
 #[test]
@@ -131,7 +134,7 @@ fn a_named_file_is_the_only_one_tried() {
         .run(|| {
             let folder = tempfile::tempdir().unwrap();
             let file = folder.path().join("library.so");
-            for vendor in Vendor::ALL {
+            for vendor in built_in() {
                 use_library(vendor, Path::new("none"));
                 refusal(vendor, ErrorKind::Absent, "turned off");
                 use_library(vendor, &file);
@@ -147,7 +150,7 @@ fn a_named_file_is_the_only_one_tried() {
 
 #[test]
 fn the_library_path_is_searched() {
-    for vendor in [Vendor::Cuda, Vendor::Supa] {
+    for vendor in [Vendor::Cuda, Vendor::Supa, Vendor::Npu, Vendor::Xpu] {
         let isolated = Isolated::new().env_remove(vendor.variable());
         isolated.env("LD_LIBRARY_PATH", simulators_dir()).run(|| {
             let description = load(vendor).unwrap().describe();
@@ -166,6 +169,7 @@ fn the_sdks_home_is_searched_where_possible() {
         (Vendor::Rocm, "ROCM_PATH", "lib"),
         (Vendor::Supa, "BIREN_HOME", "supa/lib64"),
         (Vendor::SupaLegacy, "SUPA_PATH", "lib"),
+        (Vendor::Npu, "ASCEND_HOME_PATH", "lib64"),
     ];
     for (vendor, variable, folder) in homes {
         Isolated::new().env_remove(vendor.variable()).run(|| {
@@ -189,7 +193,7 @@ fn the_sdks_home_is_searched_where_possible() {
 
 #[test]
 fn a_library_that_is_already_loaded_is_reused() {
-    for vendor in Vendor::ALL {
+    for vendor in built_in() {
         Isolated::new().env_remove(vendor.variable()).run(|| {
             let sim = Sim::load(vendor);
             load(vendor).unwrap();

@@ -111,7 +111,7 @@ fn streams(sim: &Sim) -> [usize; 3] {
 
 /// Runs `body` on each simulator, and then expects nothing to be left on it.
 fn on_simulators(body: impl Fn(&Sim)) {
-    for vendor in Vendor::ALL {
+    for vendor in Vendor::ALL.into_iter().chain([Vendor::Npu]) {
         Isolated::new().simulator(vendor).run(|| {
             let sim = Sim::load(vendor);
             body(&sim);
