@@ -14,7 +14,7 @@ pub(crate) struct Subject {
     library: String,
     simulated: bool,
     /// Why the figures say nothing about an accelerator, if they do not.
-    caveat: Option<&'static str>,
+    pub(crate) caveat: Option<&'static str>,
 }
 
 impl Subject {

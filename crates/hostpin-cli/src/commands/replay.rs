@@ -1,6 +1,7 @@
 //! `hostpin replay`: runs a trace through the real pool and driver, in the order of its rows.
 
 mod cells;
+mod dry_run;
 mod header;
 mod lines;
 mod picture;
@@ -26,6 +27,9 @@ pub(crate) struct Args {
     trace: PathBuf,
     #[command(flatten)]
     driver: DriverArg,
+    /// Pin nothing and use no memory for the blocks, for a trace too large for this machine
+    #[arg(long, conflicts_with = "driver")]
+    dry_run: bool,
     /// Draw held and live bytes over the run
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
@@ -39,12 +43,24 @@ pub(crate) fn run(args: Args, output: &Output) -> Result<()> {
     // The setting that recorded this trace may still be set, and would write over it.
     let mut config = hostpin::config()?;
     config.trace = None;
-    hostpin::configure(config)?;
-
-    let accelerator = args.driver.open()?;
+    let accelerator = if args.dry_run {
+        dry_run::open(config)?
+    } else {
+        hostpin::configure(config)?;
+        args.driver.open()?
+    };
     let mut picture = args.svg.is_some().then(|| Picture::new(trace.rows.len()));
-    let report = replay(&trace, accelerator, picture.as_mut())
-        .map_err(|failure| Failure::job(in_the_trace(failure.message)))?;
+    let note = match args.dry_run {
+        true => "; a dry run always has the policy pin:require",
+        false => "",
+    };
+    let mut report = replay(&trace, accelerator, picture.as_mut())
+        .map_err(|failure| Failure::job(in_the_trace(failure.message) + note))?;
+    if args.dry_run {
+        report.state = None;
+        report.subject.caveat =
+            Some("this is a dry run: nothing is pinned, so its timing says nothing");
+    }
     if let Some((path, picture)) = args.svg.as_deref().zip(picture) {
         let name = args.trace.file_name().unwrap_or_default().to_string_lossy();
         draw(path, &args.trace, "trace", &picture.svg(&name))?;

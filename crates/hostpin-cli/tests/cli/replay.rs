@@ -126,6 +126,78 @@ fn a_crashed_programs_output_replays_and_says_what_was_skipped() {
     assert_eq!(report["allocations"], 3);
 }
 
+/// A trace whose small and large blocks come and go, some in sizes that repeat.
+fn churn(seed: u64) -> String {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let (mut text, mut live) = ("Action,Pointer,Size\n".to_owned(), Vec::new());
+    for pointer in 1..400 {
+        let size = match random.u8(..4) {
+            0 => random.usize(..70_000),
+            1 => 1 << random.u32(6..19),
+            _ => random.usize(60_000..60_000 + pointer * 1000),
+        };
+        text += &format!("allocate,{pointer:#x},{size}\n");
+        live.push(pointer);
+        while live.len() > random.usize(..24) {
+            let freed = live.swap_remove(random.usize(..live.len()));
+            text += &format!("free,{freed:#x},\n");
+        }
+    }
+    text
+}
+
+#[test]
+fn a_dry_run_gives_the_figures_of_a_real_one() {
+    let settings = ["", "", "reserve:1MiB", "max_cached:200KiB"];
+    for (seed, settings) in (0..).zip(settings) {
+        let [real, dry] = [&[][..], &["--dry-run"]].map(|flags| {
+            let (report, _) = replay(churn(seed), 0, |command| {
+                command.args(flags).env("HOSTPIN_CONF", settings)
+            });
+            report
+        });
+        for key in [
+            "allocations",
+            "pageable_allocations",
+            "peak_live_bytes",
+            "peak_held_bytes",
+            "power_of_two_bytes",
+            "registered_bytes",
+            "register_calls",
+        ] {
+            assert_eq!(dry[key].as_u64().unwrap(), real[key], "{key}, {settings}");
+        }
+        assert!(real["state"] == "locked" && dry["state"].is_null(), "{dry}");
+    }
+    let [real, dry] = [&[][..], &["--dry-run"]].map(|flags| {
+        let (_, error) = replay(churn(9), 1, |command| {
+            (command.args(flags)).env("HOSTPIN_CONF", "budget:2MiB,pin:require")
+        });
+        error.split_once(": line ").unwrap().1.to_owned()
+    });
+    assert!(dry.starts_with(real.trim_end()), "{dry}{real}");
+}
+
+#[test]
+fn a_dry_run_needs_neither_memory_nor_leave_to_lock_it() {
+    let rows = (1..=500).map(|pointer| format!("allocate,{pointer:#x},{}\n", 1 << 30));
+    let trace = format!("Action,Pointer,Size\n{}", rows.collect::<String>());
+    let (report, warning) = replay(&trace, 0, |command| command.arg("--dry-run").memlock(0));
+    assert_eq!(report["peak_live_bytes"], 500_u64 << 30);
+    assert!(report["peak_held_bytes"].as_u64() >= Some(500 << 30));
+    assert_eq!(warning, "");
+    // Going on with pageable blocks would take real memory.
+    let (_, error) = replay(&trace, 1, |command| {
+        command
+            .arg("--dry-run")
+            .env("HOSTPIN_CONF", "budget:100GiB,pin:prefer")
+    });
+    assert!(
+        error.contains("line 102: ") && error.contains("budget"),
+        "{error}"
+    );
+}
+
 #[test]
 fn a_broken_row_is_an_error_with_its_line_number() {
     let rows = [

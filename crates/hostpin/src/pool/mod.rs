@@ -31,6 +31,7 @@ mod stats;
 pub(crate) mod trace;
 
 use std::fmt;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Once, Weak};
 
 pub(crate) use block::free_at;
@@ -72,6 +73,8 @@ pub(crate) struct Shared {
     options: PoolOptions,
     /// Every allocation is recorded, so none is cached.
     traced: bool,
+    /// The vendor's allocator has given memory that was not aligned for its block.
+    misaligns: AtomicBool,
     state: sync::Mutex<State>,
     mapped: Arc<Mutex<Mapped>>,
 }
@@ -114,6 +117,7 @@ impl Accelerator {
             device: self.0,
             options,
             traced: trace.is_some(),
+            misaligns: AtomicBool::new(false),
             state,
             mapped,
         });

@@ -1,5 +1,7 @@
 //! Gets memory for a pool from the system: pinned slabs, and pageable blocks. No lock is held here.
 
+use std::sync::atomic::Ordering;
+
 use accelerator_api::{Capabilities, HostRange, Traits};
 
 use super::Shared;
@@ -89,10 +91,17 @@ impl Shared {
                 }
             }
         }
-        // No vendor promises an alignment.
-        let charge = pay(align - 1)?;
-        let _headroom = Headroom::take(charge.bytes())?;
-        let record = Claim::allocate(device, charge)?;
+        // No vendor promises an alignment, but a slab is padded only once this one has missed it.
+        let record = loop {
+            let padded = align > page_size() || self.misaligns.load(Ordering::Relaxed);
+            let charge = pay(if padded { align - 1 } else { 0 })?;
+            let _headroom = Headroom::take(charge.bytes())?;
+            let record = Claim::allocate(device, charge)?;
+            if padded || record.start.next_multiple_of(align) + least <= record.range().end {
+                break record;
+            }
+            self.misaligns.store(true, Ordering::Relaxed);
+        };
         record.add_charge(Box::new(Held::new(&self.mapped, record.capacity, false)));
         Ok(Slab {
             record,

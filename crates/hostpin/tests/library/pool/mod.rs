@@ -5,6 +5,7 @@ mod budget;
 mod fences;
 mod model;
 mod reclaiming;
+mod vendor_slabs;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
