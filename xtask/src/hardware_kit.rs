@@ -32,15 +32,11 @@ fn pack(sh: &Shell) -> Result<PathBuf> {
 
     let scratch = sh.create_temp_dir()?;
     let kit = sh.create_dir(scratch.path().join(NAME))?;
-    let (bin, simulators) = (
-        sh.create_dir(kit.join("bin"))?,
-        sh.create_dir(kit.join("simulators"))?,
-    );
+    let bin = sh.create_dir(kit.join("bin"))?;
     sh.copy_file(target.join("release/hostpin"), &bin)?;
     sh.copy_file(target.join("release/hostpin-probe"), &bin)?;
-    for vendor in Vendor::ALL {
-        sh.copy_file(vendor.library(), &simulators)?;
-    }
+    pack_drivers(sh, &kit)?;
+    sh.write_file(kit.join("contract-groups"), contract_groups())?;
     sh.copy_file(wheel, &kit)?;
     for file in [
         "xtask/hardware-kit/run.sh",
@@ -68,6 +64,30 @@ fn pack(sh: &Shell) -> Result<PathBuf> {
         "the kit is {size} bytes, and may be under {LARGEST}"
     );
     Ok(archive)
+}
+
+/// Every simulator and plugin, and the list from which the script learns of them.
+fn pack_drivers(sh: &Shell, kit: &Path) -> Result<()> {
+    let simulators = sh.create_dir(kit.join("simulators"))?;
+    let plugins = sh.create_dir(kit.join("plugins"))?;
+    let mut list = String::new();
+    for vendor in Vendor::EVERY {
+        let (driver, variable, file) = (vendor.driver(), vendor.variable(), vendor.soname());
+        writeln!(list, "{driver} {variable} {file}")?;
+        sh.copy_file(vendor.library(), &simulators)?;
+        if vendor.is_plugin() {
+            sh.copy_file(hostpin_testkit::plugin(driver), &plugins)?;
+        }
+    }
+    Ok(sh.write_file(simulators.join("list"), list)?)
+}
+
+/// A filter for each group of the contract's checks, which the script runs one by one.
+fn contract_groups() -> String {
+    let names = accelerator_contract::checks().map(|check| check.name());
+    let mut groups: Vec<_> = names.filter_map(|name| name.split("::").next()).collect();
+    groups.dedup();
+    groups.join(":: ") + "::\n"
 }
 
 /// A made-up loader: batches of 1 to 16 MiB, of which four are alive at a time.
@@ -105,20 +125,42 @@ pub fn suite(sh: &Shell) -> Result<()> {
         results.len() == 11 && results.iter().all(|(_, result)| *result == "passed"),
         "not every step passed on a simulator:\n{report}"
     );
+    // Asking for more than a little managed memory is one of the simulator's violations.
+    ensure!(
+        !report.contains("violation:"),
+        "a step broke a rule of the simulator's:\n{report}"
+    );
     expect(
         &report,
         &[
             "**This ran on a simulator**",
             "the vendor's allocation",
+            "the device gets the new bytes",
             "Different: 0.",
         ],
     )?;
 
-    // A device that corrupts copies fails the steps that copy, and the later ones still run.
-    let faults = [("PYTHON", "false"), ("HOSTPIN_SIM", "corrupt_copies")];
-    let report = run(&folder, &["--simulator", "rocm"], &faults, 1)?;
+    a_failure_stops_no_later_step(&folder)?;
+    a_hang_costs_only_its_own_step(&folder)?;
+    every_driver_is_named_as_a_simulator(&folder)?;
+
+    let arguments = ["--steps", "roundtrip,probe"];
     expect(
-        &report,
+        &run(&folder, &arguments, &[], 0)?,
+        &[
+            "**No accelerator was used.**",
+            "| Round trip, managed | unsupported",
+            "| Vendor behaviour | skipped",
+        ],
+    )
+}
+
+fn a_failure_stops_no_later_step(folder: &Path) -> Result<()> {
+    let faults = [("PYTHON", "false"), ("HOSTPIN_SIM", "corrupt_copies")];
+    let steps = "roundtrip,contract,plan,replay,pytorch";
+    let arguments = ["--simulator", "rocm", "--steps", steps];
+    expect(
+        &run(folder, &arguments, &faults, 1)?,
         &[
             "| Contract | **FAILED**",
             "| Round trip, pinned | **FAILED**",
@@ -126,16 +168,33 @@ pub fn suite(sh: &Shell) -> Result<()> {
             "| Replay | passed",
             "| PyTorch | skipped",
         ],
-    )?;
-
-    let report = run(&folder, &[], &[("PYTHON", "false")], 0)?;
-    expect(
-        &report,
-        &[
-            "**No accelerator was used.**",
-            "| Round trip, managed | unsupported",
-        ],
     )
+}
+
+/// The probe hangs in its batch, after the cases about forks.
+fn a_hang_costs_only_its_own_step(folder: &Path) -> Result<()> {
+    let hang = [("HOSTPIN_SIM", "block:copy_batch")];
+    let arguments = "--simulator cuda --steps probe,doctor --time-limit 16";
+    let report = run(folder, &Vec::from_iter(arguments.split(' ')), &hang, 1)?;
+    let expected = [
+        ("Vendor behaviour", "**STOPPED** before its end"),
+        ("Doctor", "passed"),
+    ];
+    ensure!(summary(&report) == expected, "other results:\n{report}");
+    expect(&report, &["| `fork-rewrite` |"])
+}
+
+fn every_driver_is_named_as_a_simulator(folder: &Path) -> Result<()> {
+    for driver in Vendor::EVERY.map(Vendor::driver) {
+        let report = run(
+            folder,
+            &["--simulator", driver, "--steps", "doctor"],
+            &[],
+            0,
+        )?;
+        expect(&report, &[&format!("on a simulator** of `{driver}`")])?;
+    }
+    Ok(())
 }
 
 /// Runs the kit's script with only the system's own programs in reach, and returns its report.
@@ -170,9 +229,8 @@ fn summary(report: &str) -> Vec<(&str, &str)> {
         .skip_while(|line| !line.starts_with("|---"))
         .skip(1);
     rows.map_while(|row| {
-        row.strip_prefix("| ")?
-            .strip_suffix(" |")?
-            .split_once(" | ")
+        let mut cells = row.strip_prefix("| ")?.split(" | ");
+        cells.next().zip(cells.next())
     })
     .collect()
 }
