@@ -216,7 +216,7 @@ sys.exit(sys.version_info < (3, 11) or not importlib.util.find_spec("torch"))' 2
     fi
     "$python" -m zipfile -e "$kit"/hostpin-*.whl "$scratch/wheel"
     row PyTorch markdown limited env PYTHONPATH="$scratch/wheel${PYTHONPATH:+:$PYTHONPATH}" \
-        "$python" -u "$kit/torch_check.py" ${quick:+--size 2MiB}
+        PYTHONUNBUFFERED=1 "$python" "$kit/torch_check.py" ${quick:+--size 2MiB}
 }
 
 step_probe() {
@@ -231,7 +231,7 @@ step_probe() {
 
 step_contract() {
     row Contract text in_parts "$(cat "$kit/contract-groups")" \
-        "$hostpin" check --time-limit 30 --filter
+        "$hostpin" check --time-limit 30 ${quick:+--programs 14} --filter
 }
 
 step_plan() {

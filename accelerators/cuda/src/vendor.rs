@@ -15,6 +15,9 @@ use crate::numbers::*;
 /// CUDA 11.0.
 const OLDEST: c_int = 11_000;
 
+/// Driver 580 is reported to crash on a batch of 51,828 copies, so a longer list is split.
+const LONGEST_BATCH: usize = 4096;
+
 /// The process in which `cuInit` failed, and how. Calling it again in a forked child crashes.
 static FAILED_START: OnceLock<(u32, Error)> = OnceLock::new();
 
@@ -321,6 +324,11 @@ unsafe impl Vendor for Cuda {
         if stream.0 <= CU_STREAM_LEGACY {
             // SAFETY: the caller's promise.
             return unsafe { self.copy_each(direction, ops, stream) };
+        }
+        if ops.len() > LONGEST_BATCH {
+            // SAFETY: the caller's promise.
+            let send = |part| unsafe { self.copy_batch(direction, part, stream) };
+            return ops.chunks(LONGEST_BATCH).try_for_each(send);
         }
         let (mut to, mut from): (Vec<_>, Vec<_>) =
             ops.iter().map(|op| Self::ends(direction, op)).unzip();

@@ -34,6 +34,9 @@ impl Direction {
     }
 }
 
+/// The length of a batch on which NVIDIA's driver 580 is reported to crash.
+const CRASHING_BATCH: usize = 51_828;
+
 /// One copy: destination, source and length.
 pub type Request = (usize, usize, usize);
 
@@ -120,6 +123,9 @@ pub fn batch(requests: &[Request], stream: usize) -> Result {
     let mut state = state::lock();
     let largest = state.counters.entry("largest_batch").or_default();
     *largest = requests.len().max(*largest);
+    if requests.len() >= CRASHING_BATCH {
+        state.violate(format!("a batch had {} copies", requests.len()));
+    }
     let mut ends = requests.iter().flat_map(|request| [request.0, request.1]);
     if ends.any(|at| (state.memory.at_host(at)).is_some_and(|r| r.device_address != r.host)) {
         engine::lose_device(&mut state);

@@ -251,3 +251,17 @@ fn cuda_offers_no_batch_where_registered_memory_has_another_address() {
         assert_eq!(why.kind(), ErrorKind::DeviceLost);
     });
 }
+
+#[test]
+fn cuda_is_never_given_a_batch_as_long_as_one_that_crashes_it() {
+    on_each(&[Vendor::Cuda], "", |sim| unsafe {
+        let bench = Bench::new(open(sim, 0));
+        let ops = (0..LEN).map(|at| bench.op(part(bench.source, at, 1), at));
+        let (device, ops) = (&bench.device, Vec::from_iter(ops));
+        (device.copy_batch(bench.stream, Direction::Upload, &ops)).unwrap();
+        sim.drain();
+        assert_eq!(sim.read_device(bench.memory.0 as usize, LEN), pattern());
+        assert_eq!(sim.get("largest_batch"), 4096);
+        bench.finish(sim);
+    });
+}

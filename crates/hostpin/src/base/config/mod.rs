@@ -81,7 +81,6 @@ impl Default for Config {
             max_cached: None,
             vendor_alloc: false,
             staging: 16 << 20,
-            // NVIDIA's driver 580 is reported to crash on a batch of some 50,000.
             max_batch: 1024,
             trace: None,
             sysroot: None,
