@@ -1,7 +1,6 @@
-//! The handle to a device, from which everything else starts.
+//! The methods of `Accelerator`, from which everything else starts.
 
-use std::hash::{Hash, Hasher};
-use std::ptr;
+use std::ptr::with_exposed_provenance_mut as pointer;
 
 use hostpin::{DeviceSpan, MemoryKind, Numa, Policy, PoolOptions};
 use pyo3::prelude::*;
@@ -9,27 +8,14 @@ use pyo3::types::PyDict;
 
 use crate::arguments::{Named, Size, natural, pin_with};
 use crate::buffer_protocol::Bytes;
+use crate::device::{Accelerator, AddressInfo, DeviceInfo};
+use crate::device_memory::DeviceMemory;
+use crate::foreign::Foreign;
 use crate::interpreter::{Slow, call};
 use crate::layout::Layout;
-use crate::memory::{Buffer, reason_of};
-use crate::pool::{Pool, Request};
+use crate::pool::{Buffer, Pool};
 use crate::region::{Backing, Region, Unified};
-use crate::transfer::{BorrowedHost, DeviceMemory, Stream, keep};
-
-/// One device of one driver. Start from `auto` or `open`.
-#[pyclass(module = "hostpin", frozen, eq, hash)]
-#[derive(PartialEq)]
-pub(crate) struct Accelerator(pub(crate) hostpin::Accelerator);
-
-impl Hash for Accelerator {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.0.driver(), self.0.ordinal()).hash(state);
-    }
-}
-
-fn pointer(address: usize) -> *mut u8 {
-    ptr::with_exposed_provenance_mut(address)
-}
+use crate::transfer::{BorrowedHost, Stream};
 
 #[pymethods]
 impl Accelerator {
@@ -67,14 +53,7 @@ impl Accelerator {
         py: Python<'_>,
         #[pyo3(from_py_with = natural)] address: usize,
     ) -> PyResult<AddressInfo> {
-        let info = call(py, || self.0.query(pointer(address)))?;
-        Ok(AddressInfo {
-            state: info.state.name(),
-            is_pinned: info.state.is_pinned(),
-            reason: reason_of(info.state),
-            kind: info.kind.map(MemoryKind::name),
-            range: info.range.map(|range| (range.start, range.end)),
-        })
+        call(py, || self.0.query(pointer(address))).map(AddressInfo::from)
     }
 
     #[pyo3(signature = (
@@ -93,19 +72,11 @@ impl Accelerator {
         policy: Option<Named<Policy>>,
         wait: f64,
     ) -> PyResult<Bound<'py, Buffer>> {
-        let request = Request {
-            layout: Layout::read(shape, dtype, strides)?,
-            align,
-            zeroed,
-            tag,
-            policy,
-            wait,
-        };
-        request.serve(shape.py(), || self.0.pool())
+        Pool::default_of(self.0).alloc(shape, dtype, strides, align, zeroed, tag, policy, wait)
     }
 
     fn pool(&self, py: Python<'_>) -> PyResult<Pool> {
-        call(py, || Ok(Pool(Slow::new(self.0.pool()?.clone()))))
+        call(py, || self.0.pool().cloned()).map(Pool::new)
     }
 
     #[pyo3(signature = (
@@ -134,7 +105,7 @@ impl Accelerator {
         options = (wipe_on_fork.into_iter()).fold(options, PoolOptions::wipe_on_fork);
         options = (vendor_alloc.into_iter()).fold(options, PoolOptions::vendor_alloc);
         options = (max_cached.into_iter()).fold(options, |o, it| o.max_cached(it.0 as u64));
-        call(py, || Ok(Pool(Slow::new(self.0.new_pool(options)?))))
+        call(py, || self.0.new_pool(options)).map(Pool::new)
     }
 
     #[pyo3(signature = (backing, **options))]
@@ -154,13 +125,7 @@ impl Accelerator {
         owner: &Bound<'py, PyAny>,
         options: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, Region>> {
-        let (py, bytes) = (owner.py(), Bytes::of(owner)?);
-        let writable = bytes.writable;
-        // SAFETY: the export keeps the bytes where they are, and we make no slice of them.
-        let region = pin_with(py, options, |options| unsafe {
-            (self.0).register_region(bytes.start(), bytes.len, bytes.keep, options)
-        })?;
-        Region::wrap(py, region, writable)
+        Region::register(owner.py(), self.0, Bytes::of(owner)?, options)
     }
 
     #[pyo3(signature = (address, nbytes, owner, **options))]
@@ -172,12 +137,8 @@ impl Accelerator {
         owner: Py<PyAny>,
         options: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, Region>> {
-        let owner = keep(Some(owner));
-        // SAFETY: the Python caller says that the owner keeps the bytes mapped.
-        let region = pin_with(py, options, |options| unsafe {
-            (self.0).register_region(pointer(address), nbytes.0, owner, options)
-        })?;
-        Region::wrap(py, region, true)
+        let bytes = Bytes::at(address, nbytes.0, Foreign::new(owner));
+        Region::register(py, self.0, bytes, options)
     }
 
     #[pyo3(signature = (address, nbytes, **options))]
@@ -235,8 +196,8 @@ impl Accelerator {
     ) -> PyResult<DeviceMemory> {
         Ok(DeviceMemory {
             span: call(py, || DeviceSpan::new(&self.0, address as u64, nbytes.0))?,
-            writable: true,
-            _keep: keep(owner),
+            buffer: None,
+            owner,
         })
     }
 
@@ -250,14 +211,14 @@ impl Accelerator {
         BorrowedHost {
             address,
             nbytes: nbytes.0,
-            keep: keep(owner),
+            owner,
         }
     }
 
     fn stream(&self, py: Python<'_>) -> PyResult<Stream> {
         Ok(Stream {
             inner: Slow::new(call(py, || self.0.stream())?),
-            _owner: keep(None),
+            owner: None,
         })
     }
 
@@ -272,7 +233,7 @@ impl Accelerator {
         let stream = call(py, || unsafe { self.0.borrow_stream(handle as u64) })?;
         Ok(Stream {
             inner: Slow::new(stream),
-            _owner: keep(owner),
+            owner,
         })
     }
 
@@ -282,56 +243,5 @@ impl Accelerator {
 
     fn __repr__(&self) -> String {
         format!("<hostpin.Accelerator {}>", self.0)
-    }
-}
-
-/// What is known about an address in host memory.
-#[pyclass(module = "hostpin", frozen, get_all)]
-pub(crate) struct AddressInfo {
-    state: &'static str,
-    is_pinned: bool,
-    reason: Option<&'static str>,
-    kind: Option<&'static str>,
-    range: Option<(usize, usize)>,
-}
-
-#[pymethods]
-impl AddressInfo {
-    fn __repr__(&self) -> String {
-        format!("<hostpin.AddressInfo {}>", self.state)
-    }
-}
-
-/// What a driver states about a device.
-#[pyclass(module = "hostpin", frozen, get_all)]
-pub(crate) struct DeviceInfo {
-    name: String,
-    pci_id: Option<String>,
-    total_memory: Option<u64>,
-    capabilities: Vec<String>,
-    traits: Vec<String>,
-    alignment: usize,
-    max_registration: Option<usize>,
-}
-
-impl From<&hostpin::DeviceInfo> for DeviceInfo {
-    fn from(info: &hostpin::DeviceInfo) -> Self {
-        let word = |(name, _): (&str, _)| name.to_ascii_lowercase().replace('_', "-");
-        Self {
-            name: info.name.clone(),
-            pci_id: info.pci_id.clone(),
-            total_memory: info.total_memory,
-            capabilities: info.capabilities.names().collect(),
-            traits: info.traits.iter_names().map(word).collect(),
-            alignment: info.alignment,
-            max_registration: info.max_registration,
-        }
-    }
-}
-
-#[pymethods]
-impl DeviceInfo {
-    fn __repr__(&self) -> String {
-        format!("<hostpin.DeviceInfo {:?}>", self.name)
     }
 }

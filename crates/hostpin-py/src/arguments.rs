@@ -2,16 +2,18 @@
 
 use std::ops::ControlFlow;
 use std::str::FromStr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hostpin::{Error, PinOptions, Progress, Tag};
+use parking_lot::Mutex;
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
 use crate::error::{invalid, raise};
-use crate::interpreter::{Kept, call, lock, on_python_thread};
+use crate::interpreter::{Kept, call};
+use crate::mailbox::on_python_thread;
 
 /// How often a long pin looks for Ctrl-C. Each look waits for the GIL.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
@@ -99,7 +101,7 @@ pub(crate) fn pin_with<T: Send>(
         let tag = tag.as_deref().map_or(Ok(Tag::default()), Tag::new)?;
         pin(&options.tag(tag).progress(move |now| observer.see(now)))
     });
-    let raised = lock(&watcher.raised).take();
+    let raised = watcher.raised.lock().take();
     raised.map_or(outcome, Err)
 }
 
@@ -111,7 +113,7 @@ struct Watcher {
 
 impl Watcher {
     fn see(&self, now: Progress) -> ControlFlow<()> {
-        if self.callback.is_none() && lock(&self.last_look).elapsed() < SIGNAL_INTERVAL {
+        if self.callback.is_none() && self.last_look.lock().elapsed() < SIGNAL_INTERVAL {
             return ControlFlow::Continue(());
         }
         let outcome = on_python_thread(|py| {
@@ -120,10 +122,10 @@ impl Watcher {
             }
             py.check_signals()
         });
-        *lock(&self.last_look) = Instant::now();
+        *self.last_look.lock() = Instant::now();
         match outcome {
             Some(Err(raised)) => {
-                *lock(&self.raised) = Some(raised);
+                *self.raised.lock() = Some(raised);
                 ControlFlow::Break(())
             }
             _ => ControlFlow::Continue(()),

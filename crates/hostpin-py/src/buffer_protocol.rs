@@ -2,18 +2,21 @@
 
 use std::ffi::c_int;
 use std::ptr;
+use std::sync::Arc;
 
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
 
 use crate::error::invalid;
+use crate::foreign::Foreign;
+use crate::handle::{Handle, HostMemory, Shared};
 use crate::interpreter::Kept;
-use crate::memory::{HostMemory, Shared};
 
 /// What an exported view points to.
 struct Export {
-    _owner: Shared,
+    _handle: Arc<Handle>,
     shape: Box<[isize]>,
     strides: Box<[isize]>,
 }
@@ -47,7 +50,7 @@ pub(crate) unsafe fn export(
     }
     let size = layout.dtype.size as isize;
     let export = Box::leak(Box::new(Export {
-        _owner: memory.share(object.py())?,
+        _handle: memory.handle.for_view(object.py())?,
         shape: layout.shape().iter().map(|n| *n as isize).collect(),
         strides: (layout.strides().iter().map(|n| *n as isize * size)).collect(),
     }));
@@ -86,30 +89,29 @@ pub(crate) unsafe fn release(view: *mut ffi::Py_buffer) {
     drop(unsafe { Box::from_raw((*view).internal.cast::<Export>()) });
 }
 
-/// Another object's bytes, which it may neither free nor move while this lives.
+/// Some object's bytes, which it may neither free nor move while this lives.
 pub(crate) struct Bytes {
     pub(crate) address: usize,
     pub(crate) len: usize,
     pub(crate) writable: bool,
-    pub(crate) keep: Box<dyn Send + Sync>,
-}
-
-/// It is only dropped with the GIL. Exporters may point into the view, so it never moves.
-struct Import(Box<ffi::Py_buffer>);
-
-// SAFETY: the view is not touched again until it is released, under the GIL.
-unsafe impl Send for Import {}
-// SAFETY: as above.
-unsafe impl Sync for Import {}
-
-impl Drop for Import {
-    fn drop(&mut self) {
-        // SAFETY: the view was filled, and the mailbox runs this with the GIL.
-        unsafe { ffi::PyBuffer_Release(&raw mut *self.0) }
-    }
+    /// Whatever uses the bytes after the call must keep this.
+    pub(crate) foreign: Option<Kept<Foreign>>,
+    /// hostpin's own memory needs keeping only until the core has found it by its address.
+    _ours: Option<Shared>,
 }
 
 impl Bytes {
+    /// Takes the Python caller's word that `owner` keeps these bytes in place.
+    pub(crate) fn at(address: usize, len: usize, owner: Kept<Foreign>) -> Self {
+        Self {
+            address,
+            len,
+            writable: true,
+            foreign: Some(owner),
+            _ours: None,
+        }
+    }
+
     pub(crate) fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let py = object.py();
         let gaps = || invalid(py, "the memory is not contiguous");
@@ -120,7 +122,8 @@ impl Bytes {
                     address: memory.address,
                     len: memory.layout.extent,
                     writable: memory.writable,
-                    keep: Box::new(memory.share(py)?),
+                    foreign: None,
+                    _ours: Some(memory.handle.share(py)?),
                 }),
                 false => Err(gaps()),
             };
@@ -131,17 +134,24 @@ impl Bytes {
         {
             return Err(PyErr::fetch(py));
         }
-        let import = Import(view);
         // SAFETY: the view has been filled.
-        if unsafe { ffi::PyBuffer_IsContiguous(&*import.0, b'A' as _) } == 0 {
-            return Err(gaps());
+        let is_contiguous = unsafe { ffi::PyBuffer_IsContiguous(&*view, b'A' as _) } != 0;
+        let (address, len) = (view.buf.expose_provenance(), view.len as usize);
+        let writable = view.readonly == 0;
+        // SAFETY: the view has been filled, and is ours.
+        let mut owner = unsafe { Foreign::exported(py, view) };
+        // Older Pythons crash if they collect a memoryview that has an export. A second memoryview
+        // keeps the same bytes in place without one.
+        if object.is_instance_of::<PyMemoryView>() {
+            owner = Foreign::new(PyMemoryView::from(object)?.into_any().unbind());
         }
-        Ok(Self {
-            address: import.0.buf.expose_provenance(),
-            len: import.0.len as usize,
-            writable: import.0.readonly == 0,
-            keep: Box::new(Kept::new(import)),
-        })
+        match is_contiguous {
+            true => Ok(Self {
+                writable,
+                ..Self::at(address, len, owner)
+            }),
+            false => Err(gaps()),
+        }
     }
 
     pub(crate) fn start(&self) -> *mut u8 {

@@ -9,8 +9,8 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
+use crate::handle::{HostMemory, Shared};
 use crate::layout::Layout;
-use crate::memory::{HostMemory, Shared};
 
 /// `kDLCPU`, which every consumer takes. Some refuse the device types for pinned memory.
 pub(crate) const HOST: (i32, i32) = (1, 0);
@@ -92,7 +92,7 @@ pub(crate) fn export<'py>(
     memory: &HostMemory,
     versioned: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (owner, layout) = (memory.share(py)?, memory.layout.clone());
+    let (owner, layout) = (memory.handle.share(py)?, memory.layout.clone());
     let tensor = Tensor {
         data: ptr::with_exposed_provenance_mut(memory.address),
         device: HOST.into(),

@@ -1,63 +1,35 @@
-//! The ends of work that memory can be kept for: events, a stream's fence, and Python's callables.
+//! Reads what Python passes as a fence: one of hostpin's, or a callable.
+
+use std::sync::Arc;
 
 use hostpin::Fence;
+use parking_lot::Mutex;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
-use crate::interpreter::{Kept, Slow, call, on_python_thread, released};
-use crate::mailbox::report;
+use crate::collector;
+use crate::event::{Event, StreamFence};
+use crate::interpreter::Kept;
+use crate::mailbox::{on_python_thread, report};
 use crate::transfer::Transfer;
 
-/// A point in a stream's work.
-#[pyclass(module = "hostpin", frozen)]
-pub(crate) struct Event(pub(crate) Slow<hostpin::Event>);
-
-#[pymethods]
-impl Event {
-    fn is_done(&self, py: Python<'_>) -> PyResult<bool> {
-        call(py, || self.0.is_done())
-    }
-
-    fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        call(py, || self.0.wait())
-    }
-}
-
-/// The end of the work that was in a stream.
-#[pyclass(module = "hostpin", frozen)]
-pub(crate) struct StreamFence(pub(crate) Slow<hostpin::StreamFence>);
-
-#[pymethods]
-impl StreamFence {
-    fn has_passed(&self, py: Python<'_>) -> bool {
-        released(py, || self.0.has_passed())
-    }
-}
-
-#[pyfunction]
-pub(crate) fn release_captured() {
-    // SAFETY: the Python function's documentation passes the condition on to its caller.
-    unsafe { hostpin::release_captured() }
-}
-
-/// Whatever Python passed as a fence.
-pub(crate) enum AnyFence {
-    Ours(Box<dyn Fence>),
-    Callable(Kept<Py<PyAny>>),
-}
+pub(crate) struct AnyFence(Arc<dyn Fence>);
 
 impl FromPyObject<'_, '_> for AnyFence {
     type Error = PyErr;
 
     fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         if let Ok(fence) = value.cast::<StreamFence>() {
-            Ok(Self::Ours(Box::new(fence.get().0.clone())))
+            Ok(Self(Arc::new(fence.get().0.clone())))
         } else if let Ok(event) = value.cast::<Event>() {
-            Ok(Self::Ours(Box::new(event.get().0.clone())))
+            Ok(Self(Arc::new(event.get().0.clone())))
         } else if let Ok(transfer) = value.cast::<Transfer>() {
-            Ok(Self::Ours(Box::new(transfer.get().end.clone())))
+            Ok(Self(Arc::new(transfer.get().end.clone())))
         } else if value.is_callable() {
-            Ok(Self::Callable(Kept::new(value.to_owned().unbind())))
+            let callable = Mutex::new(Some(value.to_owned().unbind()));
+            let fence = Arc::new(Callable(Kept::new(callable)));
+            collector::poll_before_collections(&fence);
+            Ok(Self(fence))
         } else {
             Err(PyTypeError::new_err(
                 "a fence is a StreamFence, an Event, a Transfer, or a callable such as event.query",
@@ -68,20 +40,31 @@ impl FromPyObject<'_, '_> for AnyFence {
 
 impl Fence for AnyFence {
     fn has_passed(&self) -> bool {
-        match self {
-            Self::Ours(fence) => fence.has_passed(),
-            // Any other thread cannot tell, and leaves the question to one of Python's.
-            Self::Callable(ask) => on_python_thread(|py| {
-                report(py, ask.call0(py).and_then(|answer| answer.is_truthy(py)))
-            })
-            .unwrap_or(false),
-        }
+        self.0.has_passed()
     }
 
     fn order(&self) -> Option<(u64, u64)> {
-        match self {
-            Self::Ours(fence) => fence.order(),
-            Self::Callable(_) => None,
-        }
+        self.0.order()
+    }
+}
+
+/// The callable is let go once it has said yes, since it may refer to the memory that it fences.
+struct Callable(Kept<Mutex<Option<Py<PyAny>>>>);
+
+impl Fence for Callable {
+    fn has_passed(&self) -> bool {
+        let ask = |py: Python<'_>| {
+            let Some(callable) = self.0.lock().as_ref().map(|it| it.clone_ref(py)) else {
+                return true;
+            };
+            let passed = report(py, callable.call0(py).and_then(|it| it.is_truthy(py)));
+            if passed {
+                // The local reference is the last, so no destructor runs under the lock.
+                *self.0.lock() = None;
+            }
+            passed
+        };
+        // Any other thread cannot tell, and leaves the question to one of Python's.
+        on_python_thread(ask).unwrap_or(false)
     }
 }

@@ -6,7 +6,6 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::ptr;
 
-use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::{error, mailbox};
@@ -19,33 +18,12 @@ pub(crate) fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send)
     done
 }
 
-/// [`released`], for work that can fail.
+/// Does the same as [`released`] for work that can fail, and raises its error.
 pub(crate) fn call<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> hostpin::Result<T> + Send,
 ) -> PyResult<T> {
     released(py, work).map_err(|why| error::raise(py, &why))
-}
-
-/// Runs `work` with the GIL, if this is one of Python's threads and Python is not shutting down.
-///
-/// This may be inside a destructor, so an exception that is on its way is set aside meanwhile.
-pub(crate) fn on_python_thread<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<T> {
-    // SAFETY: the interpreter lives while the mailbox is open, and the call needs no GIL.
-    if !mailbox::is_open() || unsafe { ffi::PyGILState_GetThisThreadState() }.is_null() {
-        return None;
-    }
-    Python::try_attach(|py| {
-        let (mut kind, mut value, mut traceback) = Default::default();
-        #[allow(deprecated, reason = "its successor needs Python 3.12")]
-        // SAFETY: we hold the GIL, and the references go back as they came.
-        unsafe {
-            ffi::PyErr_Fetch(&raw mut kind, &raw mut value, &raw mut traceback);
-            let done = work(py);
-            ffi::PyErr_Restore(kind, value, traceback);
-            done
-        }
-    })
 }
 
 /// A value whose destructor may wait for a driver, and so runs without the GIL.
@@ -75,7 +53,7 @@ impl<T: Send> Drop for Slow<T> {
     fn drop(&mut self) {
         // SAFETY: the value is taken once, here.
         let mut value = Some(unsafe { ManuallyDrop::take(&mut self.0) });
-        on_python_thread(|py| released(py, || drop(value.take())));
+        mailbox::on_python_thread(|py| released(py, || drop(value.take())));
     }
 }
 
@@ -102,11 +80,4 @@ impl<T: Send> Drop for Kept<T> {
         let value = unsafe { ManuallyDrop::take(&mut self.0) };
         mailbox::post(move |_| drop(value));
     }
-}
-
-/// Locks `mutex`, which is only ever held briefly and under the GIL.
-pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
 }

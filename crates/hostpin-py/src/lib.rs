@@ -2,14 +2,23 @@
 //!
 //! It translates and nothing more: names and behaviour are those of the `hostpin` crate. The
 //! classes' reference is in `python/hostpin/_native.pyi`.
+//!
+//! Classes that return each other would make their files import each other. So `Accelerator` is
+//! declared in `device` and `HostMemory` in `handle`, below the files that have their methods.
 
 mod accelerator;
 mod arguments;
 mod buffer_protocol;
+mod collector;
+mod device;
+mod device_memory;
 mod dlpack;
 mod doctor;
 mod error;
+mod event;
 mod fence;
+mod foreign;
+mod handle;
 mod interpreter;
 mod layout;
 mod mailbox;
@@ -30,20 +39,22 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        accelerator::{Accelerator, AddressInfo, DeviceInfo},
+        collector::on_collection,
+        device::{Accelerator, AddressInfo, DeviceInfo},
+        device_memory::DeviceMemory,
         doctor::{Report, doctor},
-        fence::{Event, StreamFence, release_captured},
+        event::{Event, StreamFence, release_captured},
+        handle::HostMemory,
         mailbox::shut_down,
-        memory::{Buffer, HostMemory},
         offload::{Engine, Ticket},
         plan::{Plan, plan_file, plan_json},
-        pool::Pool,
+        pool::{Buffer, Pool},
         process::{
             DriverInfo, apply_settings, c_api, config, drivers, format_size, parse_size,
             reset_peaks, run_command, stats, trim,
         },
         region::{Backing, Chunk, Region, Unified, unlink_shared},
-        transfer::{BorrowedHost, DeviceMemory, Stream, Transfer},
+        transfer::{BorrowedHost, Stream, Transfer},
     };
 
     #[pymodule_init]

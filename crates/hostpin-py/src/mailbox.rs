@@ -14,49 +14,68 @@ use log::{Level, LevelFilter};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use crate::interpreter::on_python_thread;
-
 /// A forked child may inherit a count of callers that no thread will bring down.
 const SHUTDOWN_GRACE: Duration = Duration::from_millis(100);
 
-struct Letter {
+struct Task {
     work: Box<dyn FnOnce(Python<'_>) + Send>,
-    older: *mut Letter,
+    older: *mut Task,
 }
 
-static NEWEST: AtomicPtr<Letter> = AtomicPtr::new(ptr::null_mut());
+static NEWEST: AtomicPtr<Task> = AtomicPtr::new(ptr::null_mut());
 static OPEN: AtomicBool = AtomicBool::new(true);
 /// The main thread has been asked to deliver, and has not yet begun.
-static RUNG: AtomicBool = AtomicBool::new(false);
-/// Threads that may be calling into the interpreter to ask for that.
-static RINGING: AtomicUsize = AtomicUsize::new(0);
+static DELIVERY_REQUESTED: AtomicBool = AtomicBool::new(false);
+/// This many threads may be calling into the interpreter to ask for a delivery.
+static REQUESTING_THREADS: AtomicUsize = AtomicUsize::new(0);
 
 pub(crate) fn is_open() -> bool {
     OPEN.load(SeqCst)
 }
 
+/// Runs `work` with the GIL, if this is one of Python's threads and Python is not shutting down.
+///
+/// This may be inside a destructor, so an exception that is on its way is set aside meanwhile.
+pub(crate) fn on_python_thread<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<T> {
+    // SAFETY: the interpreter lives while the mailbox is open, and the call needs no GIL.
+    if !is_open() || unsafe { ffi::PyGILState_GetThisThreadState() }.is_null() {
+        return None;
+    }
+    Python::try_attach(|py| {
+        let (mut kind, mut value, mut traceback) = Default::default();
+        #[allow(deprecated, reason = "its successor needs Python 3.12")]
+        // SAFETY: we hold the GIL, and the references go back as they came.
+        unsafe {
+            ffi::PyErr_Fetch(&raw mut kind, &raw mut value, &raw mut traceback);
+            let done = work(py);
+            ffi::PyErr_Restore(kind, value, traceback);
+            done
+        }
+    })
+}
+
 pub(crate) fn post(work: impl FnOnce(Python<'_>) + Send + 'static) {
-    let letter = Box::into_raw(Box::new(Letter {
+    let task = Box::into_raw(Box::new(Task {
         work: Box::new(work),
         older: ptr::null_mut(),
     }));
     let _ = NEWEST.fetch_update(SeqCst, SeqCst, |older| {
-        // SAFETY: no other thread sees the letter until this update succeeds.
-        unsafe { (*letter).older = older };
-        Some(letter)
+        // SAFETY: no other thread sees the task until this update succeeds.
+        unsafe { (*task).older = older };
+        Some(task)
     });
-    RINGING.fetch_add(1, SeqCst);
-    if is_open() && !RUNG.swap(true, SeqCst) {
+    REQUESTING_THREADS.fetch_add(1, SeqCst);
+    if is_open() && !DELIVERY_REQUESTED.swap(true, SeqCst) {
         // SAFETY: the call needs no GIL, and `shut_down` keeps the interpreter alive for it.
-        if unsafe { ffi::Py_AddPendingCall(Some(answer), ptr::null_mut()) } != 0 {
-            RUNG.store(false, SeqCst);
+        if unsafe { ffi::Py_AddPendingCall(Some(deliver_on_request), ptr::null_mut()) } != 0 {
+            DELIVERY_REQUESTED.store(false, SeqCst);
         }
     }
-    RINGING.fetch_sub(1, SeqCst);
+    REQUESTING_THREADS.fetch_sub(1, SeqCst);
 }
 
-extern "C" fn answer(_: *mut c_void) -> c_int {
-    RUNG.store(false, SeqCst);
+extern "C" fn deliver_on_request(_: *mut c_void) -> c_int {
+    DELIVERY_REQUESTED.store(false, SeqCst);
     on_python_thread(deliver);
     0
 }
@@ -74,9 +93,9 @@ fn deliver_all(py: Python<'_>) {
     let mut next = NEWEST.swap(ptr::null_mut(), SeqCst);
     while !next.is_null() {
         // SAFETY: `post` boxed it, and the swap made the whole list ours.
-        let letter = unsafe { Box::from_raw(next) };
-        next = letter.older;
-        all.push(letter.work);
+        let task = unsafe { Box::from_raw(next) };
+        next = task.older;
+        all.push(task.work);
     }
     all.into_iter().rev().for_each(|work| work(py));
 }
@@ -86,7 +105,7 @@ fn deliver_all(py: Python<'_>) {
 pub(crate) fn shut_down(py: Python<'_>) {
     OPEN.store(false, SeqCst);
     let started = Instant::now();
-    while RINGING.load(SeqCst) != 0 && started.elapsed() < SHUTDOWN_GRACE {
+    while REQUESTING_THREADS.load(SeqCst) != 0 && started.elapsed() < SHUTDOWN_GRACE {
         std::thread::yield_now();
     }
     deliver(py);

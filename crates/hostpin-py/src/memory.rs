@@ -1,107 +1,27 @@
-//! `HostMemory`: an array over bytes that hostpin holds, and the base of every kind of them.
-//!
-//! The Python object and each of its views and exports share the bytes, which go with the last.
+//! The methods of `HostMemory`, which buffers, regions, unified memory and their views all have.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::Ordering;
 
-use hostpin::PinState;
 use pyo3::exceptions::PyTypeError;
-use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
+use pyo3::{PyTraverseError, PyVisit, ffi};
 
 use crate::arguments::Size;
+use crate::device::reason_of;
 use crate::error::{invalid, to_exception};
 use crate::fence::AnyFence;
-use crate::interpreter::{Slow, lock, released};
+use crate::handle::{HostMemory, Owner};
+use crate::interpreter::call;
 use crate::layout::{BYTE, Dtype, Layout};
 use crate::{buffer_protocol, dlpack};
-
-pub(crate) enum Owner {
-    Buffer(hostpin::Buffer<u8>),
-    Region(Box<hostpin::Region>),
-    Unified(hostpin::Unified<u8>, hostpin::Accelerator),
-}
-
-pub(crate) type Shared = Arc<Slow<Owner>>;
-
-impl Owner {
-    fn start(&self) -> *mut u8 {
-        match self {
-            Self::Buffer(buffer) => buffer.as_raw(),
-            Self::Region(region) => region.as_ptr(),
-            Self::Unified(unified, _) => unified.as_ptr(),
-        }
-    }
-
-    fn state(&self) -> PinState {
-        match self {
-            Self::Buffer(buffer) => buffer.state(),
-            Self::Region(region) => region.state(),
-            Self::Unified(unified, _) => unified.state(),
-        }
-    }
-
-    fn keep_until(&self, fence: AnyFence) -> hostpin::Result<()> {
-        match self {
-            Self::Buffer(buffer) => buffer.keep_until(fence),
-            Self::Region(region) => region.keep_until(fence),
-            Self::Unified(unified, device) => unified.device_view(device)?.keep_until(fence),
-        }
-        Ok(())
-    }
-}
-
-/// An array in hostpin's memory, with the buffer protocol and DLPack.
-#[pyclass(module = "hostpin", frozen, subclass, weakref)]
-pub(crate) struct HostMemory {
-    /// `None` once a region is closed.
-    pub(crate) owner: Mutex<Option<Shared>>,
-    /// 0 if it has no bytes.
-    pub(crate) address: usize,
-    pub(crate) layout: Layout,
-    pub(crate) writable: bool,
-    /// It has exported a buffer, whose user may keep the address and only this object.
-    pub(crate) lent: AtomicBool,
-}
-
-impl HostMemory {
-    /// `layout` fits the owner's bytes.
-    pub(crate) fn new(owner: Owner, layout: Layout, writable: bool) -> Self {
-        let start = owner.start().expose_provenance();
-        Self::at(Arc::new(Slow::new(owner)), start, layout, writable)
-    }
-
-    fn at(owner: Shared, start: usize, layout: Layout, writable: bool) -> Self {
-        Self {
-            owner: Mutex::new(Some(owner)),
-            address: if layout.extent == 0 { 0 } else { start },
-            layout,
-            writable,
-            lent: AtomicBool::new(false),
-        }
-    }
-
-    pub(crate) fn share(&self, py: Python<'_>) -> PyResult<Shared> {
-        let owner = lock(&self.owner).clone();
-        owner.ok_or_else(|| invalid(py, "the region is closed"))
-    }
-}
-
-pub(crate) fn reason_of(state: PinState) -> Option<&'static str> {
-    match state {
-        PinState::Pageable(reason) => Some(reason.name()),
-        _ => None,
-    }
-}
 
 #[pymethods]
 impl HostMemory {
     #[getter]
     fn address(&self, py: Python<'_>) -> PyResult<usize> {
-        self.share(py).map(|_| self.address)
+        self.handle.share(py).map(|_| self.address)
     }
 
     #[getter]
@@ -131,23 +51,23 @@ impl HostMemory {
 
     #[getter]
     fn state(&self, py: Python<'_>) -> PyResult<&'static str> {
-        Ok(self.share(py)?.state().name())
+        Ok(self.handle.share(py)?.state().name())
     }
 
     #[getter]
     fn is_pinned(&self) -> bool {
-        let owner = lock(&self.owner);
+        let owner = self.handle.owner.lock();
         owner.as_ref().is_some_and(|it| it.state().is_pinned())
     }
 
     #[getter]
     fn reason(&self, py: Python<'_>) -> PyResult<Option<&'static str>> {
-        Ok(reason_of(self.share(py)?.state()))
+        Ok(reason_of(self.handle.share(py)?.state()))
     }
 
     #[getter]
     fn why_pageable<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let owner = self.share(py)?;
+        let owner = self.handle.share(py)?;
         let why = match &**owner {
             Owner::Buffer(buffer) => buffer.why_pageable(),
             Owner::Region(region) => region.why_pageable(),
@@ -158,14 +78,14 @@ impl HostMemory {
 
     #[pyo3(signature = (shape = None, dtype = None, *, offset = Size(0), strides = None))]
     fn view(
-        &self,
-        py: Python<'_>,
+        this: &Bound<'_, Self>,
         shape: Option<&Bound<'_, PyAny>>,
         dtype: Option<&Bound<'_, PyAny>>,
         offset: Size,
         strides: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
-        let (owner, offset, room) = (self.share(py)?, offset.0, self.layout.extent);
+        let (py, memory) = (this.py(), this.get());
+        let (offset, room) = (offset.0, memory.layout.extent);
         let rest = room.saturating_sub(offset);
         let layout = match (shape, strides) {
             (Some(shape), _) => Layout::read(shape, dtype, strides)?,
@@ -181,21 +101,16 @@ impl HostMemory {
             let message = format!("{bytes} bytes of {name} at offset {offset} do not fit {room}");
             return Err(invalid(py, message));
         }
-        if !(self.address + offset).is_multiple_of(size) {
+        if !(memory.address + offset).is_multiple_of(size) {
             let message = format!("offset {offset} is not aligned for {name}");
             return Err(invalid(py, message));
         }
-        Ok(Self::at(
-            owner,
-            self.address + offset,
-            layout,
-            self.writable,
-        ))
+        Self::part_of(this, offset, layout)
     }
 
     fn keep_until(&self, py: Python<'_>, fence: AnyFence) -> PyResult<()> {
-        let owner = self.share(py)?;
-        released(py, || owner.keep_until(fence)).map_err(|why| crate::error::raise(py, &why))
+        let owner = self.handle.share(py)?;
+        call(py, || owner.keep_until(fence))
     }
 
     #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
@@ -222,13 +137,20 @@ impl HostMemory {
     ) -> PyResult<()> {
         // SAFETY: Python passes a view for us to fill.
         unsafe { buffer_protocol::export(&this, view, flags) }?;
-        this.get().lent.store(true, Ordering::Relaxed);
+        this.get().has_exported.store(true, Ordering::Relaxed);
         Ok(())
     }
 
     unsafe fn __releasebuffer__(&self, view: *mut ffi::Py_buffer) {
         // SAFETY: Python passes each view that we filled, once.
         unsafe { buffer_protocol::release(view) }
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        match &self.parent {
+            Some(parent) => visit.call(parent),
+            None => self.handle.traverse(&visit),
+        }
     }
 
     fn __len__(&self) -> PyResult<usize> {
@@ -243,7 +165,3 @@ impl HostMemory {
         Ok(format!("<hostpin.{class} {dtype}{shape:?}, {state}>"))
     }
 }
-
-/// Memory from a pool, to which it returns.
-#[pyclass(module = "hostpin", frozen, extends = HostMemory)]
-pub(crate) struct Buffer;

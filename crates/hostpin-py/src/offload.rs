@@ -1,44 +1,63 @@
 //! The offload engine, over any device memory that Python can name.
 
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
-use hostpin::offload::Options;
-use hostpin::{DeviceSpan, Error, ErrorKind};
+use hostpin::offload::{Options, Place};
+use hostpin::{DeviceSpan, Error, ErrorKind, Fence};
+use parking_lot::Mutex;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use pyo3::{PyTraverseError, PyVisit};
 
-use crate::accelerator::Accelerator;
+use crate::collector;
+use crate::device::Accelerator;
+use crate::device_memory::{DeviceArray, DeviceMemory};
 use crate::error::{invalid, raise};
-use crate::interpreter::{Kept, Slow, call, lock, released};
+use crate::interpreter::{Kept, Slow, call, released};
 use crate::pool::Pool;
-use crate::transfer::{DeviceMemory, Stream};
+use crate::transfer::Stream;
 
 /// Device memory, and the object that it was given as and is given back as.
 struct Lent {
-    memory: DeviceMemory,
-    object: Kept<Py<PyAny>>,
+    array: DeviceArray,
+    object: Arc<Kept<Py<PyAny>>>,
 }
 
-// SAFETY: as for `DeviceMemory`.
+// SAFETY: the object is our own allocation, or the Python caller vouched for it.
 unsafe impl hostpin::DeviceMemory for Lent {
     fn span(&self) -> DeviceSpan {
-        self.memory.span
+        self.array.span
     }
 }
 
 impl Lent {
-    fn read(accelerator: hostpin::Accelerator, object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        Ok(Self {
-            memory: DeviceMemory::read(accelerator, object)?,
-            object: Kept::new(object.clone().unbind()),
-        })
+    /// Reads `object`, and puts `stream`, which the engine's copies follow, behind its producer.
+    fn read(
+        object: &Bound<'_, PyAny>,
+        accelerator: hostpin::Accelerator,
+        stream: &Stream,
+    ) -> PyResult<Self> {
+        let array = DeviceArray::read(accelerator, object)?;
+        if array.producer.is_some() {
+            call(object.py(), || array.follow_producer(&stream.inner))?;
+        }
+        let object = Arc::new(Kept::new(object.clone().unbind()));
+        Ok(Self { array, object })
     }
 }
 
 /// Puts device memory away in host memory, and brings it back, while the device computes.
 #[pyclass(module = "hostpin.offload", frozen)]
-pub(crate) struct Engine(Slow<hostpin::offload::Engine>);
+pub(crate) struct Engine(Arc<Slow<hostpin::offload::Engine>>);
+
+/// Polling an engine lets go of the objects whose offloads have ended.
+impl Fence for Slow<hostpin::offload::Engine> {
+    fn has_passed(&self) -> bool {
+        self.collect().is_ok()
+    }
+}
 
 #[pymethods]
 impl Engine {
@@ -63,17 +82,22 @@ impl Engine {
         let engine = call(py, || {
             hostpin::offload::Engine::new(&accelerator.0, options)
         })?;
-        Ok(Self(Slow::new(engine)))
+        let engine = Arc::new(Slow::new(engine));
+        collector::poll_before_collections(&engine);
+        Ok(Self(engine))
     }
 
     fn offload(&self, memory: &Bound<'_, PyAny>, stream: &Stream) -> PyResult<Ticket> {
         let accelerator = self.0.accelerator();
-        let (py, memory) = (memory.py(), Lent::read(accelerator, memory)?);
+        let (py, memory) = (memory.py(), Lent::read(memory, accelerator, stream)?);
+        let object = Mutex::new(Arc::downgrade(&memory.object));
         let ticket = call(py, || Ok(self.0.offload(memory, &stream.inner)?))?;
         Ok(Ticket {
             nbytes: ticket.len(),
             host_state: ticket.host_state().map(|state| state.name()),
-            accelerator,
+            engine: Arc::clone(&self.0),
+            object,
+            is_idle: AtomicBool::new(ticket.host_state().is_none()),
             slot: Mutex::new(Slot::Ready(Slow::new(ticket))),
         })
     }
@@ -91,7 +115,7 @@ impl Engine {
     }
 
     fn pool(&self) -> Pool {
-        Pool(Slow::new(self.0.pool().clone()))
+        Pool::new(self.0.pool().clone())
     }
 
     #[getter]
@@ -121,8 +145,12 @@ pub(crate) struct Ticket {
     nbytes: usize,
     #[pyo3(get)]
     host_state: Option<&'static str>,
-    accelerator: hostpin::Accelerator,
+    engine: Arc<Slow<hostpin::offload::Engine>>,
     slot: Mutex<Slot>,
+    /// This is the object behind the device memory that the claim was last given.
+    object: Mutex<Weak<Kept<Py<PyAny>>>>,
+    /// The data is on the device, and no copy uses that memory or ever will again.
+    is_idle: AtomicBool,
 }
 
 impl Ticket {
@@ -132,7 +160,7 @@ impl Ticket {
         py: Python<'_>,
         work: impl FnOnce(Claim) -> (Option<Claim>, hostpin::Result<T>) + Send,
     ) -> PyResult<T> {
-        let slot = std::mem::replace(&mut *lock(&self.slot), Slot::Busy);
+        let slot = std::mem::replace(&mut *self.slot.lock(), Slot::Busy);
         let claim = match slot {
             Slot::Ready(claim) => claim.into_inner(),
             Slot::Busy => {
@@ -140,12 +168,12 @@ impl Ticket {
                 return Err(raise(py, &busy));
             }
             Slot::Restored => {
-                *lock(&self.slot) = Slot::Restored;
+                *self.slot.lock() = Slot::Restored;
                 return Err(invalid(py, "the ticket has been restored already"));
             }
         };
         let (claim, outcome) = released(py, || work(claim));
-        *lock(&self.slot) = claim.map_or(Slot::Restored, |claim| Slot::Ready(Slow::new(claim)));
+        *self.slot.lock() = claim.map_or(Slot::Restored, |claim| Slot::Ready(Slow::new(claim)));
         outcome.map_err(|why| raise(py, &why))
     }
 
@@ -154,12 +182,13 @@ impl Ticket {
     fn allocating<T: Send>(
         &self,
         py: Python<'_>,
+        stream: &Stream,
         allocate: Option<&Py<PyAny>>,
         work: impl FnOnce(Claim, Allocate<'_>) -> (Option<Claim>, hostpin::Result<T>) + Send,
     ) -> PyResult<T> {
         let mut raised = None;
         let mut give = |nbytes| {
-            Python::attach(|py| self.allocate(py, allocate, nbytes)).map_err(|why| {
+            Python::attach(|py| self.allocate(py, stream, allocate, nbytes)).map_err(|why| {
                 raised = Some(why);
                 Error::new(ErrorKind::Cancelled, "the allocator raised an exception")
             })
@@ -171,37 +200,53 @@ impl Ticket {
     fn allocate(
         &self,
         py: Python<'_>,
+        stream: &Stream,
         allocate: Option<&Py<PyAny>>,
         nbytes: usize,
     ) -> PyResult<Lent> {
+        let accelerator = self.engine.accelerator();
         let memory = match allocate {
             Some(allocate) => allocate.bind(py).call1((nbytes,))?,
-            None => {
-                Bound::new(py, DeviceMemory::allocate(py, self.accelerator, nbytes)?)?.into_any()
-            }
+            None => Bound::new(py, DeviceMemory::allocate(py, accelerator, nbytes)?)?.into_any(),
         };
-        let lent = Lent::read(self.accelerator, &memory)?;
-        match lent.memory.writable {
+        let lent = Lent::read(&memory, accelerator, stream)?;
+        *self.object.lock() = Arc::downgrade(&lent.object);
+        match lent.array.writable {
             true => Ok(lent),
             false => Err(invalid(py, "the allocator gave read-only memory")),
         }
     }
 
+    /// Gives the object that holds the data. If `in_stream`, the stream waits and the caller does not.
     fn conclude(
         &self,
         py: Python<'_>,
+        stream: &Stream,
         allocate: Option<&Py<PyAny>>,
-        restore: impl FnOnce(Claim, Allocate<'_>) -> Result<Lent, hostpin::Failed<Claim>> + Send,
+        in_stream: bool,
     ) -> PyResult<Py<PyAny>> {
-        let lent = self.allocating(py, allocate, |claim, give| match restore(claim, give) {
-            Ok(lent) => (None, Ok(lent)),
-            Err(failed) => {
-                let error = failed.error().clone();
-                (failed.recover().ok(), Err(error))
+        let lent = self.allocating(py, stream, allocate, |claim, give| {
+            let restored = match in_stream {
+                // SAFETY: the Python caller says that its allocator orders the memory's use by the stream.
+                true => unsafe { claim.restore_in_stream(&stream.inner, give) },
+                false => claim.restore_with(&stream.inner, give),
+            };
+            match restored {
+                Ok(lent) => (None, Ok(lent)),
+                Err(failed) => {
+                    let error = failed.error().clone();
+                    (failed.recover().ok(), Err(error))
+                }
             }
         })?;
         let object = lent.object.clone_ref(py);
-        released(py, || drop(lent));
+        call(py, || {
+            drop(lent.object);
+            match in_stream {
+                true => lent.array.precede_producer(&stream.inner),
+                false => Ok(()),
+            }
+        })?;
         Ok(object)
     }
 }
@@ -218,10 +263,21 @@ impl Ticket {
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        self.with(py, |mut claim| {
-            let ended = claim.wait().map(drop);
-            (Some(claim), ended)
-        })
+        let place = self.with(py, |mut claim| {
+            let place = claim.wait().map(drop).and_then(|()| claim.place());
+            (Some(claim), place)
+        })?;
+        self.is_idle
+            .store(place == Place::Device, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        let is_ready = matches!(*self.slot.lock(), Slot::Ready(_));
+        match is_ready && self.is_idle.load(Ordering::Relaxed) {
+            true => visit.call(self.object.lock().upgrade().as_deref().map(|it| &**it)),
+            false => Ok(()),
+        }
     }
 
     #[pyo3(signature = (stream, allocate = None))]
@@ -231,7 +287,7 @@ impl Ticket {
         stream: &Stream,
         allocate: Option<Py<PyAny>>,
     ) -> PyResult<()> {
-        self.allocating(py, allocate.as_ref(), |mut claim, give| {
+        self.allocating(py, stream, allocate.as_ref(), |mut claim, give| {
             let started = claim.prefetch_with(&stream.inner, give);
             (Some(claim), started)
         })
@@ -244,9 +300,7 @@ impl Ticket {
         stream: &Stream,
         allocate: Option<Py<PyAny>>,
     ) -> PyResult<Py<PyAny>> {
-        self.conclude(py, allocate.as_ref(), |claim, give| {
-            claim.restore_with(&stream.inner, give)
-        })
+        self.conclude(py, stream, allocate.as_ref(), false)
     }
 
     fn restore_in_stream(
@@ -255,9 +309,6 @@ impl Ticket {
         stream: &Stream,
         allocate: Py<PyAny>,
     ) -> PyResult<Py<PyAny>> {
-        // SAFETY: the Python caller says that its allocator orders the memory's use by the stream.
-        self.conclude(py, Some(&allocate), |claim, give| unsafe {
-            claim.restore_in_stream(&stream.inner, give)
-        })
+        self.conclude(py, stream, Some(&allocate), true)
     }
 }

@@ -20,7 +20,7 @@ fn raise(py: Python<'_>, error: &Error) -> PyErr {
     let Error::Budget { lowest, .. } = error else {
         return invalid(py, error.to_string());
     };
-    let exception = exception(py, "PlanBudgetError", error.to_string())
+    let exception = exception(py, "PlanBudget", error.to_string())
         .and_then(|exception| exception.setattr("lowest", lowest).map(|()| exception));
     exception.map_or_else(|why| why, PyErr::from_value)
 }

@@ -3,45 +3,43 @@
 use hostpin::{AllocOptions, Policy, Tag};
 use pyo3::prelude::*;
 
-use crate::accelerator::Accelerator;
 use crate::arguments::{Named, Size, seconds};
+use crate::device::Accelerator;
+use crate::handle::{HostMemory, Owner};
 use crate::interpreter::{Slow, call};
 use crate::layout::Layout;
-use crate::memory::{Buffer, HostMemory, Owner};
+
+/// Memory from a pool, to which it returns.
+#[pyclass(module = "hostpin", frozen, extends = HostMemory)]
+pub(crate) struct Buffer;
 
 /// A pool of pinned memory.
 #[pyclass(module = "hostpin", frozen)]
-pub(crate) struct Pool(pub(crate) Slow<hostpin::Pool>);
-
-/// The arguments of `alloc`, which a pool and an accelerator both have.
-pub(crate) struct Request<'a> {
-    pub(crate) layout: Layout,
-    pub(crate) align: Option<Size>,
-    pub(crate) zeroed: bool,
-    pub(crate) tag: Option<&'a str>,
-    pub(crate) policy: Option<Named<Policy>>,
-    pub(crate) wait: f64,
+pub(crate) struct Pool {
+    accelerator: hostpin::Accelerator,
+    /// This is `None` for the default pool, which can then be named without giving up the GIL.
+    pool: Option<Slow<hostpin::Pool>>,
 }
 
-impl Request<'_> {
-    pub(crate) fn serve<'py, 'pool>(
-        self,
-        py: Python<'py>,
-        pool: impl FnOnce() -> hostpin::Result<&'pool hostpin::Pool> + Send,
-    ) -> PyResult<Bound<'py, Buffer>> {
-        let mut options = (AllocOptions::default().zeroed(self.zeroed))
-            .align(self.align.map_or(1, |align| align.0))
-            .wait(seconds(py, self.wait)?);
-        if let Some(Named(policy)) = self.policy {
-            options = options.policy(policy);
+impl Pool {
+    pub(crate) fn new(pool: hostpin::Pool) -> Self {
+        Self {
+            accelerator: pool.accelerator(),
+            pool: Some(Slow::new(pool)),
         }
-        let (tag, bytes) = (self.tag, self.layout.extent);
-        let buffer = call(py, || {
-            let tag = tag.map_or(Ok(Tag::default()), Tag::new)?;
-            pool()?.alloc_with(bytes, &options.tag(tag))
-        })?;
-        let memory = HostMemory::new(Owner::Buffer(buffer), self.layout, true);
-        Bound::new(py, PyClassInitializer::from(memory).add_subclass(Buffer))
+    }
+
+    pub(crate) fn default_of(accelerator: hostpin::Accelerator) -> Self {
+        Self {
+            accelerator,
+            pool: None,
+        }
+    }
+
+    fn get(&self) -> hostpin::Result<&hostpin::Pool> {
+        self.pool
+            .as_deref()
+            .map_or_else(|| self.accelerator.pool(), Ok)
     }
 }
 
@@ -52,7 +50,7 @@ impl Pool {
         policy = None, wait = 0.0,
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
-    fn alloc<'py>(
+    pub(crate) fn alloc<'py>(
         &self,
         shape: &Bound<'py, PyAny>,
         dtype: Option<&Bound<'py, PyAny>>,
@@ -63,35 +61,45 @@ impl Pool {
         policy: Option<Named<Policy>>,
         wait: f64,
     ) -> PyResult<Bound<'py, Buffer>> {
-        let request = Request {
-            layout: Layout::read(shape, dtype, strides)?,
-            align,
-            zeroed,
-            tag,
-            policy,
-            wait,
-        };
-        request.serve(shape.py(), || Ok(&*self.0))
+        let (py, layout) = (shape.py(), Layout::read(shape, dtype, strides)?);
+        let mut options = (AllocOptions::default().zeroed(zeroed))
+            .align(align.map_or(1, |align| align.0))
+            .wait(seconds(py, wait)?);
+        if let Some(Named(policy)) = policy {
+            options = options.policy(policy);
+        }
+        let buffer = call(py, || {
+            let tag = tag.map_or(Ok(Tag::default()), Tag::new)?;
+            let mut buffer = self.get()?.alloc_with(layout.extent, &options.tag(tag))?;
+            // Copies and native code know the buffer only by its address.
+            hostpin::bindings::list(&mut buffer);
+            Ok(buffer)
+        })?;
+        let memory = HostMemory::new(Owner::Buffer(buffer), layout, true);
+        Bound::new(py, PyClassInitializer::from(memory).add_subclass(Buffer))
     }
 
     fn reserve(&self, py: Python<'_>, nbytes: Size) -> PyResult<()> {
-        call(py, || self.0.reserve(nbytes.0))
+        call(py, || self.get()?.reserve(nbytes.0))
     }
 
     fn trim(&self, py: Python<'_>) -> PyResult<()> {
-        call(py, || self.0.trim())
+        call(py, || self.get()?.trim())
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        Ok(pythonize::pythonize(py, &call(py, || self.0.stats())?)?)
+        Ok(pythonize::pythonize(
+            py,
+            &call(py, || self.get()?.stats())?,
+        )?)
     }
 
     #[getter]
     fn accelerator(&self) -> Accelerator {
-        Accelerator(self.0.accelerator())
+        Accelerator(self.accelerator)
     }
 
     fn __repr__(&self) -> String {
-        format!("<hostpin.Pool on {}>", self.0.accelerator())
+        format!("<hostpin.Pool on {}>", self.accelerator)
     }
 }

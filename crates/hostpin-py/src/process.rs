@@ -6,8 +6,8 @@ use std::ptr::NonNull;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
-use crate::accelerator::DeviceInfo;
 use crate::arguments::Size;
+use crate::device::DeviceInfo;
 use crate::interpreter::call;
 
 /// A driver that hostpin knows, whether or not it works here.

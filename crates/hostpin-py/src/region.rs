@@ -2,19 +2,23 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::path::PathBuf;
+use std::ptr;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, OnceLock};
 
-use hostpin::{Advice, Error, ErrorKind, Location};
+use hostpin::bindings::{self, Usage};
+use hostpin::{Advice, Error, ErrorKind, Location, PinOptions, Policy};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyCFunction, PyDict, PyTuple, PyWeakrefReference};
 
-use crate::accelerator::Accelerator;
-use crate::arguments::Size;
+use crate::arguments::{Size, pin_with};
+use crate::buffer_protocol::Bytes;
+use crate::collector;
+use crate::device::Accelerator;
 use crate::error::{invalid, raise};
-use crate::interpreter::{Slow, call, lock, released};
+use crate::handle::{Handle, HostMemory, Owner, Registered};
+use crate::interpreter::{Slow, call, released};
 use crate::layout::{BYTE, Layout};
-use crate::memory::{HostMemory, Owner};
 use crate::transfer::Stream;
 
 /// What a region is made of.
@@ -119,12 +123,18 @@ fn chunks(chunks: &[hostpin::Chunk]) -> Vec<Chunk> {
     chunks.iter().map(convert).collect()
 }
 
+/// This keeps the bytes of an unpinned region mapped.
+type Unpinned = Slow<Box<dyn Send + Sync>>;
+
 /// Bytes that are pinned as a whole, outside the pools.
 #[pyclass(module = "hostpin", frozen, extends = HostMemory)]
+#[derive(Default)]
 pub(crate) struct Region {
-    /// Keeps the bytes of a closed region mapped. `torch.frombuffer` releases its export at once,
-    /// and goes on using the address for as long as it holds the object.
-    unpinned: Mutex<Option<Slow<Box<dyn Send + Sync>>>>,
+    /// `torch.frombuffer` releases its export at once, and goes on using the address for as long as
+    /// it holds the object. So a closed region that has exported a buffer keeps its bytes.
+    unpinned: OnceLock<Unpinned>,
+    /// The collector is not shown this weak reference, so it calls back before any finaliser.
+    on_garbage: OnceLock<Py<PyWeakrefReference>>,
 }
 
 impl Region {
@@ -133,23 +143,50 @@ impl Region {
         region: hostpin::Region,
         writable: bool,
     ) -> PyResult<Bound<'_, Self>> {
-        let (layout, writable) = (
-            Layout::flat(BYTE, region.len()),
-            writable && region.is_writable(),
-        );
+        let layout = Layout::flat(BYTE, region.len());
+        let writable = writable && region.is_writable();
         let memory = HostMemory::new(Owner::Region(Box::new(region)), layout, writable);
-        let unpinned = Mutex::default();
-        Bound::new(
-            py,
-            PyClassInitializer::from(memory).add_subclass(Self { unpinned }),
-        )
+        let region = PyClassInitializer::from(memory).add_subclass(Self::default());
+        Bound::new(py, region)
+    }
+
+    pub(crate) fn register<'py>(
+        py: Python<'py>,
+        accelerator: hostpin::Accelerator,
+        mut bytes: Bytes,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, Self>> {
+        let owner = bytes.foreign.take().map(Arc::new);
+        let collectable = owner.clone().filter(|it| it.can_be_in_a_cycle());
+        let region = pin_with(py, options, |options| {
+            let (start, len) = (bytes.start(), bytes.len);
+            let ours = owner.is_none().then(|| bindings::hold(bytes.address));
+            // SAFETY: one of the two keeps the bytes in place, and we make no slice of them.
+            unsafe { accelerator.register_region(start, len, (owner, ours), options) }
+        })?;
+        let usage = Arc::new(Usage::of(&region));
+        let region = Self::wrap(py, region, bytes.writable)?;
+        if let Some(foreign) = collectable {
+            let handle = &region.as_super().get().handle;
+            let (weak, range) = (Arc::downgrade(handle), (bytes.address, bytes.len));
+            let callback = PyCFunction::new_closure(py, None, None, move |arguments, _| {
+                if let Some(handle) = weak.upgrade() {
+                    unpin_garbage(arguments.py(), &handle, accelerator, range);
+                }
+            })?;
+            let reference = PyWeakrefReference::new_with(&region, callback)?;
+            region.get().on_garbage.get_or_init(|| reference.unbind());
+            collector::poll_before_collections(&usage);
+            *handle.registered.lock() = Some(Registered { foreign, usage });
+        }
+        Ok(region)
     }
 
     fn with<T: Send>(
         this: &Bound<'_, Self>,
         work: impl FnOnce(&hostpin::Region) -> hostpin::Result<T> + Send,
     ) -> PyResult<T> {
-        match &**this.as_super().get().share(this.py())? {
+        match &**this.as_super().get().handle.share(this.py())? {
             Owner::Region(region) => call(this.py(), || work(region)),
             _ => Err(invalid(this.py(), "it is not a region")),
         }
@@ -178,39 +215,28 @@ impl Region {
 
     #[getter]
     fn closed(this: &Bound<'_, Self>) -> bool {
-        lock(&this.as_super().get().owner).is_none()
+        this.as_super().get().handle.owner.lock().is_none()
     }
 
     fn close(this: &Bound<'_, Self>) -> PyResult<()> {
         let (py, memory) = (this.py(), this.as_super().get());
-        let Some(shared) = lock(&memory.owner).take() else {
-            return Ok(());
-        };
-        let keep = |shared, error: &Error| {
-            *lock(&memory.owner) = Some(shared);
-            raise(py, error)
-        };
-        let in_use = "cannot close the region while a view of it or a transfer exists";
-        let owner = Arc::try_unwrap(shared)
-            .map_err(|shared| keep(shared, &Error::new(ErrorKind::InUse, in_use)))?;
-        let Owner::Region(region) = owner.into_inner() else {
-            return Err(invalid(py, "it is not a region"));
-        };
-        match released(py, || region.unpin()) {
-            Ok(bytes) => {
-                let bytes = Slow::new(bytes);
-                if memory.lent.load(Ordering::Relaxed) {
-                    *lock(&this.get().unpinned) = Some(bytes);
-                }
-                Ok(())
-            }
-            Err(failed) => {
-                let error = failed.error().clone();
-                let region = failed.recover().map_err(|_| raise(py, &error))?;
-                let owner = Owner::Region(Box::new(region));
-                Err(keep(Arc::new(Slow::new(owner)), &error))
-            }
+        let handle = &memory.handle;
+        let has_views = || Arc::strong_count(handle) > 1;
+        if has_views() || handle.is_shared() {
+            // A copy that has ended may still be keeping the view that it was given.
+            collector::poll_fences(py);
         }
+        if has_views() {
+            return Err(in_use(py));
+        }
+        match unpin(py, handle)? {
+            Some(bytes) if memory.has_exported.load(Ordering::Relaxed) => {
+                this.get().unpinned.get_or_init(|| bytes);
+            }
+            Some(_bytes) => *handle.registered.lock() = None,
+            None => {}
+        }
+        Ok(())
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
@@ -220,6 +246,58 @@ impl Region {
     #[pyo3(signature = (*_exception))]
     fn __exit__(this: &Bound<'_, Self>, _exception: &Bound<'_, PyTuple>) -> PyResult<()> {
         Self::close(this)
+    }
+}
+
+fn in_use(py: Python<'_>) -> PyErr {
+    let message = "cannot close the region while a view of it exists";
+    raise(py, &Error::new(ErrorKind::InUse, message))
+}
+
+/// Unpins the region and leaves its handle closed, unless it is already. After an error it is open.
+fn unpin(py: Python<'_>, handle: &Handle) -> PyResult<Option<Unpinned>> {
+    if handle.is_shared() {
+        return Err(in_use(py));
+    }
+    let owner = handle.owner.lock().take().and_then(Arc::into_inner);
+    let Some(Owner::Region(region)) = owner.map(Slow::into_inner) else {
+        return Ok(None);
+    };
+    match released(py, || region.unpin()) {
+        Ok(bytes) => Ok(Some(Slow::new(bytes))),
+        Err(failed) => {
+            let error = raise(py, failed.error());
+            if let Ok(region) = failed.recover() {
+                handle.open(Owner::Region(Box::new(region)));
+            }
+            Err(error)
+        }
+    }
+}
+
+/// Unpins an unreachable region before the collector finalises or clears its owner, which may free
+/// the bytes. Finalisers may still use the region, so it stays open as pageable memory.
+fn unpin_garbage(
+    py: Python<'_>,
+    handle: &Handle,
+    accelerator: hostpin::Accelerator,
+    (address, len): (usize, usize),
+) {
+    let bytes = match unpin(py, handle) {
+        Ok(Some(bytes)) => bytes,
+        Ok(None) => return,
+        // The collector looks again before it clears anything, and then does not see the owner.
+        Err(_) => return *handle.registered.lock() = None,
+    };
+    let options = PinOptions::default().policy(Policy::Never);
+    // SAFETY: `bytes` is the owner that kept this range in place until now.
+    let pageable = released(py, || unsafe {
+        let start = ptr::with_exposed_provenance_mut(address);
+        accelerator.register_region(start, len, bytes.into_inner(), &options)
+    });
+    if let (Ok(region), Some(registered)) = (pageable, &mut *handle.registered.lock()) {
+        registered.usage = Arc::new(Usage::of(&region));
+        handle.open(Owner::Region(Box::new(region)));
     }
 }
 

@@ -1,104 +1,25 @@
 //! Streams, and copies between any host memory and any device memory.
 //!
-//! A transfer keeps the Python objects at both of its ends alive until the copy has ended.
+//! The core keeps its own memory for a copy. Anyone else's is kept here, through the Python object
+//! that owns it.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, OnceLock};
 
-use hostpin::{DeviceSpan, Fence, Part};
-use pyo3::exceptions::PyTypeError;
+use hostpin::bindings::{self, Direction};
+use hostpin::{DeviceBuffer, DeviceSpan, Fence, Part};
+use parking_lot::Mutex;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 
-use crate::accelerator::Accelerator;
 use crate::arguments::natural;
 use crate::buffer_protocol::Bytes;
-use crate::error::{invalid, raise};
-use crate::fence::{Event, StreamFence};
-use crate::interpreter::{Kept, Slow, call, lock};
-
-pub(crate) type Keep = Arc<dyn Send + Sync>;
-
-/// Keeps a Python object, if there is one, for as long as hostpin wants.
-pub(crate) fn keep(owner: Option<Py<PyAny>>) -> Keep {
-    Arc::new(owner.map(Kept::new))
-}
-
-/// The device's end of a copy, with what keeps it allocated.
-#[pyclass(module = "hostpin", frozen)]
-#[derive(Clone)]
-pub(crate) struct DeviceMemory {
-    pub(crate) span: DeviceSpan,
-    pub(crate) writable: bool,
-    pub(crate) _keep: Keep,
-}
-
-// SAFETY: it is our own allocation, or the Python caller vouched for it while its owner lives.
-unsafe impl hostpin::DeviceMemory for DeviceMemory {
-    fn span(&self) -> DeviceSpan {
-        self.span
-    }
-}
-
-impl DeviceMemory {
-    pub(crate) fn allocate(
-        py: Python<'_>,
-        accelerator: hostpin::Accelerator,
-        nbytes: usize,
-    ) -> PyResult<Self> {
-        let buffer = call(py, || accelerator.alloc_device::<u8>(nbytes))?;
-        Ok(Self {
-            span: hostpin::DeviceMemory::span(&buffer),
-            writable: true,
-            _keep: Arc::new(Slow::new(buffer)),
-        })
-    }
-
-    /// What `value` stands for on `accelerator`: one of these, or a framework's array.
-    pub(crate) fn read(
-        accelerator: hostpin::Accelerator,
-        value: &Bound<'_, PyAny>,
-    ) -> PyResult<Self> {
-        let py = value.py();
-        if let Ok(ours) = value.cast::<Self>() {
-            return Ok(ours.get().clone());
-        }
-        let Some(interface) = value.getattr_opt("__cuda_array_interface__")? else {
-            let class = value.get_type().name()?;
-            return Err(PyTypeError::new_err(format!(
-                "{class} is not device memory; use alloc_device or borrow_device"
-            )));
-        };
-        let extent = py.import("hostpin._arrays")?.getattr("device_extent")?;
-        let (address, len, writable) = extent.call1((interface,))?.extract()?;
-        Ok(Self {
-            span: DeviceSpan::new(&accelerator, address, len).map_err(|why| raise(py, &why))?,
-            writable,
-            _keep: keep(Some(value.clone().unbind())),
-        })
-    }
-}
-
-#[pymethods]
-impl DeviceMemory {
-    #[getter]
-    fn address(&self) -> Option<u64> {
-        self.span.address()
-    }
-
-    #[getter]
-    fn nbytes(&self) -> usize {
-        self.span.len()
-    }
-
-    #[getter]
-    fn accelerator(&self) -> Accelerator {
-        Accelerator(self.span.accelerator())
-    }
-
-    fn __repr__(&self) -> String {
-        let (len, device) = (self.span.len(), self.span.accelerator());
-        format!("<hostpin.DeviceMemory of {len} bytes on {device}>")
-    }
-}
+use crate::collector;
+use crate::device::Accelerator;
+use crate::device_memory::{DeviceArray, DeviceMemory};
+use crate::error::invalid;
+use crate::event::{Event, StreamFence};
+use crate::foreign::Foreign;
+use crate::interpreter::{Kept, Slow, call};
 
 /// Host memory that is named by its address.
 #[pyclass(module = "hostpin", frozen)]
@@ -107,32 +28,52 @@ pub(crate) struct BorrowedHost {
     pub(crate) address: usize,
     #[pyo3(get)]
     pub(crate) nbytes: usize,
-    pub(crate) keep: Keep,
+    pub(crate) owner: Option<Py<PyAny>>,
+}
+
+#[pymethods]
+impl BorrowedHost {
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.owner)
+    }
 }
 
 fn host_bytes(value: &Bound<'_, PyAny>) -> PyResult<Bytes> {
-    let Ok(borrowed) = value.cast::<BorrowedHost>() else {
+    let Ok(borrowed) = value.cast::<BorrowedHost>().map(Bound::get) else {
         return Bytes::of(value);
     };
-    let borrowed = borrowed.get();
-    Ok(Bytes {
-        address: borrowed.address,
-        len: borrowed.nbytes,
-        writable: true,
-        keep: Box::new(Arc::clone(&borrowed.keep)),
-    })
+    let owner = Foreign::new(value.clone().unbind());
+    Ok(Bytes::at(borrowed.address, borrowed.nbytes, owner))
 }
 
-/// Both ends' owners. They ride with the device's end, which hostpin keeps until the copy ends.
+/// The core keeps this, as the device's end, until the copy has ended.
 struct Ends {
-    device: DeviceMemory,
-    _host: Box<dyn Send + Sync>,
+    span: DeviceSpan,
+    _buffer: Option<Arc<Slow<DeviceBuffer<u8>>>>,
+    _owners: Arc<Owners>,
 }
 
-// SAFETY: as for `DeviceMemory`.
+// SAFETY: it has our own allocation, or the object for which the Python caller vouched.
 unsafe impl hostpin::DeviceMemory for Ends {
     fn span(&self) -> DeviceSpan {
-        self.device.span
+        self.span
+    }
+}
+
+/// The Python objects at a copy's ends. Polling it lets go of them once the copy has ended.
+struct Owners {
+    end: OnceLock<hostpin::StreamFence>,
+    objects: Mutex<[Option<Kept<Foreign>>; 2]>,
+}
+
+impl Fence for Owners {
+    fn has_passed(&self) -> bool {
+        let passed = self.end.get().is_some_and(Fence::has_passed);
+        // A forked child may inherit the lock, so nobody waits for it.
+        if passed && let Some(mut objects) = self.objects.try_lock() {
+            *objects = [None, None];
+        }
+        passed
     }
 }
 
@@ -152,40 +93,54 @@ fn read_parts(parts: &Bound<'_, PyAny>) -> PyResult<Vec<Part>> {
 #[pyclass(module = "hostpin", frozen)]
 pub(crate) struct Stream {
     pub(crate) inner: Slow<hostpin::Stream>,
-    pub(crate) _owner: Keep,
+    pub(crate) owner: Option<Py<PyAny>>,
 }
 
 impl Stream {
     fn copy(
         &self,
-        upload: bool,
+        direction: Direction,
         host: &Bound<'_, PyAny>,
         device: &Bound<'_, PyAny>,
         parts: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Transfer> {
         let (py, stream) = (host.py(), &*self.inner);
         let parts = parts.map(read_parts).transpose()?;
-        let device = DeviceMemory::read(stream.accelerator(), device)?;
-        let host = host_bytes(host)?;
-        if !(if upload {
-            device.writable
-        } else {
-            host.writable
-        }) {
+        let array = DeviceArray::read(stream.accelerator(), device)?;
+        let mut host = host_bytes(host)?;
+        let writable = match direction {
+            Direction::Upload => array.writable,
+            Direction::Download => host.writable,
+        };
+        if !writable {
             return Err(invalid(py, "the copy's destination is read-only"));
         }
+        let ours = device.cast::<DeviceMemory>().ok();
+        let buffer = ours.and_then(|it| it.get().buffer.clone());
+        let device_owner = buffer
+            .is_none()
+            .then(|| Foreign::new(device.clone().unbind()));
+        let owners = Arc::new(Owners {
+            end: OnceLock::new(),
+            objects: Mutex::new([host.foreign.take(), device_owner]),
+        });
+        collector::poll_before_collections(&owners);
         call(py, || {
-            // SAFETY: `ends` keeps the bytes allocated until the copy has ended.
-            let bytes = unsafe { stream.accelerator().borrow_host(host.start(), host.len) }?;
             let ends = Ends {
-                device,
-                _host: host.keep,
+                span: array.span,
+                _buffer: buffer,
+                _owners: Arc::clone(&owners),
             };
-            Ok(match (upload, &parts) {
-                (true, None) => Transfer::new(stream.upload(bytes, ends)?),
-                (true, Some(parts)) => Transfer::new(stream.upload_parts(bytes, ends, parts)?),
-                (false, None) => Transfer::new(stream.download(ends, bytes)?),
-                (false, Some(parts)) => Transfer::new(stream.download_parts(ends, bytes, parts)?),
+            array.follow_producer(stream)?;
+            let (start, parts) = (host.start(), parts.as_deref());
+            // SAFETY: the core keeps the bytes if they are its own, and otherwise `ends` does.
+            let copy = unsafe { bindings::copy(stream, direction, start, host.len, ends, parts) }?;
+            let end = owners.end.get_or_init(|| copy.fence()).clone();
+            drop(owners);
+            array.precede_producer(stream)?;
+            Ok(Transfer {
+                end: Slow::new(end),
+                running: Mutex::new(Some(Slow::new(Running(Some(copy))))),
             })
         })
     }
@@ -194,11 +149,11 @@ impl Stream {
 #[pymethods]
 impl Stream {
     fn upload(&self, source: &Bound<'_, PyAny>, to: &Bound<'_, PyAny>) -> PyResult<Transfer> {
-        self.copy(true, source, to, None)
+        self.copy(Direction::Upload, source, to, None)
     }
 
     fn download(&self, source: &Bound<'_, PyAny>, to: &Bound<'_, PyAny>) -> PyResult<Transfer> {
-        self.copy(false, to, source, None)
+        self.copy(Direction::Download, to, source, None)
     }
 
     fn upload_parts(
@@ -207,7 +162,7 @@ impl Stream {
         to: &Bound<'_, PyAny>,
         parts: &Bound<'_, PyAny>,
     ) -> PyResult<Transfer> {
-        self.copy(true, source, to, Some(parts))
+        self.copy(Direction::Upload, source, to, Some(parts))
     }
 
     fn download_parts(
@@ -216,7 +171,7 @@ impl Stream {
         to: &Bound<'_, PyAny>,
         parts: &Bound<'_, PyAny>,
     ) -> PyResult<Transfer> {
-        self.copy(false, to, source, Some(parts))
+        self.copy(Direction::Download, to, source, Some(parts))
     }
 
     fn record(&self, py: Python<'_>) -> PyResult<Event> {
@@ -249,19 +204,18 @@ impl Stream {
         Accelerator(self.inner.accelerator())
     }
 
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.owner)
+    }
+
     fn __repr__(&self) -> String {
         format!("<hostpin.Stream on {}>", self.inner.accelerator())
     }
 }
 
-/// A transfer of either direction.
-trait Running: Send {}
+struct Running(Option<hostpin::Transfer<Ends>>);
 
-struct Held<T: Send + 'static>(Option<hostpin::Transfer<T>>);
-
-impl<T: Send> Running for Held<T> {}
-
-impl<T: Send> Drop for Held<T> {
+impl Drop for Running {
     /// A copy that has ended lets go of its ends now, and not at hostpin's next look at its fences.
     fn drop(&mut self) {
         if let Some(transfer) = self.0.take().filter(|it| it.fence().has_passed()) {
@@ -274,19 +228,12 @@ impl<T: Send> Drop for Held<T> {
 #[pyclass(module = "hostpin", frozen)]
 pub(crate) struct Transfer {
     pub(crate) end: Slow<hostpin::StreamFence>,
-    running: Mutex<Option<Slow<Box<dyn Running>>>>,
+    running: Mutex<Option<Slow<Running>>>,
 }
 
 impl Transfer {
-    fn new<T: Send>(transfer: hostpin::Transfer<T>) -> Self {
-        Self {
-            end: Slow::new(transfer.fence()),
-            running: Mutex::new(Some(Slow::new(Box::new(Held(Some(transfer)))))),
-        }
-    }
-
     fn let_go(&self) {
-        let running = lock(&self.running).take();
+        let running = self.running.lock().take();
         drop(running);
     }
 }

@@ -117,6 +117,22 @@ class Sim:
         return call(*map(ctypes.c_size_t, arguments))
 
 
+def c_function(slot, *types):
+    """The function at `slot` of the capsule's table, whose result and parameters have `types`."""
+    find = ctypes.pythonapi.PyCapsule_Import
+    find.restype = ctypes.POINTER(ctypes.c_size_t)
+    return ctypes.CFUNCTYPE(*types)(find(b"hostpin._C_API", 0)[slot])
+
+
+def keep_until_through_capsule(address, has_passed):
+    """Gives the memory around `address` a fence, as an extension module would."""
+    fence = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(lambda _: bool(has_passed()))
+    # The callback must outlive every poll.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(fence))
+    keep_until = c_function(26, ctypes.c_int, *[ctypes.c_void_p] * 4)
+    assert keep_until(address, fence, None, None) == 0
+
+
 def wait_until(condition):
     deadline = time.monotonic() + PATIENCE / 4
     while not condition():

@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub use accelerator_api::Direction;
 
 use crate::base::{Failed, PinState, Reason, Result, process};
-use crate::lifetime::{Fence, Kind, Record, index};
+use crate::lifetime::{Fence, Hold, Kind, Record, index};
 use crate::memory::Region;
 use crate::pin::registry::Entry;
 use crate::pool::{self, Buffer};
@@ -62,16 +62,26 @@ pub fn state_of_block(start: usize) -> PinState {
         .unwrap_or(PinState::Pageable(Reason::Policy))
 }
 
-/// Keeps every block and region around `address` until a fence has passed. If none of them is still
-/// its user's, this makes no fence, and gives `false`.
-pub fn keep_until<F: Fence>(address: usize, fence: impl FnOnce() -> F) -> bool {
+/// Keeps every block and region around `address` until the result is dropped. In a forked child it
+/// keeps nothing.
+pub fn hold(address: usize) -> impl Send + Sync + 'static {
+    process::is_running().then(|| holds_around(address))
+}
+
+fn holds_around(address: usize) -> Vec<Hold> {
     let found = index::at(address);
     let keepable = found
         .iter()
         .filter(|it| !matches!(it.kind, Kind::Slab | Kind::Raw | Kind::Use));
-    let holds: Vec<_> = keepable
+    keepable
         .filter_map(|it| it.hold_if(|used| used.contains(&address)))
-        .collect();
+        .collect()
+}
+
+/// Keeps every block and region around `address` until a fence has passed. If none of them is still
+/// its user's, this makes no fence, and gives `false`.
+pub fn keep_until<F: Fence>(address: usize, fence: impl FnOnce() -> F) -> bool {
+    let holds = holds_around(address);
     let records: Vec<&Record> = holds.iter().map(|hold| &***hold).collect();
     let wanted = records.iter().any(|record| record.is_open());
     if wanted {
@@ -101,15 +111,26 @@ pub unsafe fn copy<D: DeviceMemory>(
     }
 }
 
-/// Whether anything but its handle holds `region`, or one of its fences has not been seen to pass.
-/// It polls no fence. In a forked child it takes no lock, and is `true`.
-pub fn is_in_use(region: &Region) -> bool {
-    !process::is_running() || region.pinned.record.is_in_use()
+/// Tells whether a region is in use, without holding it.
+#[derive(Debug)]
+pub struct Usage(Arc<Record>);
+
+impl Usage {
+    /// Starts to watch `region`.
+    pub fn of(region: &Region) -> Self {
+        Self(Arc::clone(&region.pinned.record))
+    }
+
+    /// Whether anything but its handle holds the region, or one of its fences has not been seen to
+    /// pass. It polls no fence. In a forked child it takes no lock, and is `true`.
+    pub fn is_in_use(&self) -> bool {
+        !process::is_running() || self.0.is_in_use()
+    }
 }
 
-/// Forgets those of `region`'s fences that have passed. In a forked child it does nothing.
-pub fn poll(region: &Region) {
-    if process::is_running() {
-        region.pinned.record.fences_have_passed();
+/// Polling it forgets those of the region's fences that have passed, except in a forked child.
+impl Fence for Usage {
+    fn has_passed(&self) -> bool {
+        process::is_running() && self.0.fences_have_passed()
     }
 }

@@ -5,6 +5,7 @@ framework: those are in ``hostpin.torch`` and ``hostpin.deepspeed``.
 """
 
 import atexit as _atexit
+import gc as _gc
 import importlib as _importlib
 from typing import Any as _Any
 
@@ -119,6 +120,7 @@ __all__ = [
 ]
 
 _atexit.register(_native.shut_down)
+_gc.callbacks.append(_native.on_collection)
 
 
 def __getattr__(name: str) -> _Any:

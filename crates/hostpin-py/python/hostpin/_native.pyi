@@ -268,7 +268,7 @@ class HostMemory:
     def keep_until(self, fence: _Fence) -> None:
         """Keeps the bytes from being reused or unpinned, once dropped, until ``fence`` has passed.
 
-        A callable says whether the work has ended, and must not block.
+        A callable says whether the work has ended, and must not block. Its first yes is final.
         """
     def __dlpack__(
         self,
@@ -388,7 +388,8 @@ class Stream:
     """A queue whose work runs in order, while the caller goes on.
 
     Pinned memory is copied asynchronously, and other memory is staged. A copy keeps both of its
-    ends alive, but does not stop you from writing to them.
+    ends alive, but does not stop you from writing to them. If an array names a stream in its
+    ``__cuda_array_interface__``, the copy is ordered with that stream's work too.
     """
 
     def upload(self, source: ReadableBuffer | BorrowedHost, to: _OnDevice) -> Transfer: ...
@@ -567,4 +568,5 @@ def apply_settings(text: str) -> None: ...
 def plan_file(path: str | os.PathLike[str], options: Mapping[str, object]) -> Plan: ...
 def plan_json(json: bytes, options: Mapping[str, object]) -> Plan: ...
 def run_command(arguments: list[str], this_program: list[str]) -> int: ...
+def on_collection(phase: str, info: Mapping[str, int]) -> None: ...
 def shut_down() -> None: ...

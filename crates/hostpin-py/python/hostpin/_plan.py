@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from . import _native
+from ._native import Plan, parse_size, plan_file, plan_json
 
 
 def plan(
@@ -17,7 +17,7 @@ def plan(
     bandwidth: float | None = None,
     compute_rate: float | None = None,
     memory_bandwidth: float | None = None,
-) -> _native.Plan:
+) -> Plan:
     """Plans the device memory of a graph: a dictionary, a file's path, or JSON as bytes.
 
     The options are those of ``hostpin plan``. A budget that cannot be met raises
@@ -26,7 +26,7 @@ def plan(
     given = {
         "reorder": bool(reorder),
         "reuse": bool(reuse),
-        "budget": None if budget is None else _native.parse_size(budget),
+        "budget": None if budget is None else parse_size(budget),
         "bandwidth": bandwidth,
         "compute_rate": compute_rate,
         "memory_bandwidth": memory_bandwidth,
@@ -35,5 +35,5 @@ def plan(
     if isinstance(graph, Mapping):
         graph = json.dumps(dict(graph)).encode()
     if isinstance(graph, bytes):
-        return _native.plan_json(graph, options)
-    return _native.plan_file(graph, options)
+        return plan_json(graph, options)
+    return plan_file(graph, options)

@@ -2,7 +2,7 @@
 
 import os
 
-from . import _native
+from ._native import apply_settings
 
 _UNSET = {"budget": "auto", "ranks": "auto", "threads": "auto"}
 
@@ -14,7 +14,7 @@ def configure(text: str = "", /, **settings: str | int | os.PathLike[str] | None
     nothing has changed.
     """
     items = [f"{key}:{_spell(key, value)}" for key, value in settings.items()]
-    _native.apply_settings(",".join([text, *items]))
+    apply_settings(",".join([text, *items]))
 
 
 def _spell(key: str, value: str | int | os.PathLike[str] | None) -> str:

@@ -11,7 +11,17 @@ import pytest
 
 import hostpin
 from hostpin import Accelerator
-from support import MIB, VENDORS, Sim, in_forked_child, isolated, run_python, simulator, wait_until
+from support import (
+    MIB,
+    VENDORS,
+    Sim,
+    c_function,
+    in_forked_child,
+    isolated,
+    run_python,
+    simulator,
+    wait_until,
+)
 
 
 def capture_log():
@@ -203,11 +213,8 @@ busy.wait()
 
 @isolated()
 def test_the_capsule_leads_to_this_modules_own_settings():
-    find = ctypes.pythonapi.PyCapsule_Import
-    find.restype = ctypes.POINTER(ctypes.c_size_t)
-    table = find(b"hostpin._C_API", 0)
-    version = ctypes.CFUNCTYPE(ctypes.c_char_p)(table[2])
-    configure = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(table[12])
+    version = c_function(2, ctypes.c_char_p)
+    configure = c_function(12, ctypes.c_int, ctypes.c_char_p)
     assert version().decode() == hostpin.__version__
     assert configure(b"budget:3MiB") == 0
     assert hostpin.config()["budget"] == 3 * MIB

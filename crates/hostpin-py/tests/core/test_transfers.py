@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import threading
 import weakref
 
 import numpy as np
@@ -26,11 +27,12 @@ def read_back(memory):
 class FrameworkArray:
     """A framework's array in a simulator's device memory."""
 
-    def __init__(self, sim, shape, strides=None):
+    def __init__(self, sim, shape, strides=None, stream=None):
         self.address = sim.framework("alloc_device", int(np.prod(shape)) * 4)
         self.__cuda_array_interface__ = {
             "data": (self.address, False),
             "shape": shape,
+            "stream": stream,
             "strides": strides,
             "typestr": "<f4",
             "version": 3,
@@ -204,3 +206,94 @@ def test_a_small_buffer_stays_and_comes_back_as_the_same_object():
         Engine(gpu, pin_memroy=False)
     with pytest.raises(hostpin.InvalidInputError, match="size"):
         Engine(gpu, min_bytes=-1)
+
+
+def produced_later(gpu, sim, handle):
+    """An array whose framework has queued slow work, and then a write of sevens, in `handle`."""
+    array, sevens = FrameworkArray(sim, (KIB,), stream=handle), gpu.alloc(4 * KIB)
+    array.source = sevens
+    np.asarray(sevens)[:] = 7
+    assert sim.framework("occupy", handle, 200_000) == 0
+    assert sim.framework("upload", array.address, sevens.address, 4 * KIB, handle) == 0
+    return array
+
+
+@pytest.mark.parametrize("named", ["legacy", "per-thread", "handle"])
+@pytest.mark.parametrize("vendor", ["cuda", "rocm"])
+@isolated()
+def test_a_copy_and_an_offload_follow_the_stream_that_an_array_names(vendor, named):
+    gpu, sim = Accelerator.auto(), Sim(vendor)
+    handle = {"legacy": 1, "per-thread": 2}.get(named) or sim.framework("create_stream")
+    stream, seen = gpu.stream(), gpu.alloc(4 * KIB, zeroed=True)
+    stream.download(produced_later(gpu, sim, handle), seen).wait()
+    assert (np.asarray(seen) == 7).all()
+
+    ticket = Engine(gpu).offload(produced_later(gpu, sim, handle), stream)
+    ticket.wait()
+    assert (read_back(ticket.restore(stream)) == 7).all()
+
+
+@isolated("cuda")
+def test_a_prefetch_follows_the_last_use_of_the_array_that_it_is_given():
+    gpu, sim = Accelerator.auto(), Sim("cuda")
+    handle, stream, saved = sim.framework("create_stream"), gpu.stream(), gpu.alloc_device(4 * KIB)
+    stream.upload(noise(4 * KIB), saved)
+    ticket = Engine(gpu).offload(saved, stream)
+    ticket.wait()
+    array = ticket.restore(stream, lambda nbytes: produced_later(gpu, sim, handle))
+    assert sim.framework("synchronize", handle) == 0
+    assert np.array_equal(read_back(gpu.borrow_device(array.address, 4 * KIB)), noise(4 * KIB))
+
+
+@pytest.mark.parametrize("action", ["upload", "download", "restore"])
+@isolated("cuda")
+def test_later_work_in_an_arrays_stream_waits_for_the_copy(action):
+    gpu, sim = Accelerator.auto(), Sim("cuda")
+    handle, stream, host = sim.framework("create_stream"), gpu.stream(), gpu.alloc(4 * KIB)
+    array, theirs = FrameworkArray(sim, (KIB,), stream=handle), gpu.borrow_stream(handle)
+    ticket = Engine(gpu).offload(gpu.alloc_device(4 * KIB), stream)
+    ticket.wait()
+    sim.set(f"hold:{stream.raw_handle}")
+    {
+        "upload": lambda: stream.upload(host, array),
+        "download": lambda: stream.download(array, host),
+        "restore": lambda: ticket.restore_in_stream(stream, lambda nbytes: array),
+    }[action]()
+    released = []
+    timer = threading.Timer(0.1, lambda: (released.append(True), sim.set("release:all")))
+    timer.start()
+    theirs.record().wait()
+    assert released
+    timer.join()
+
+
+@isolated("cuda")
+def test_an_array_with_no_stream_or_the_copys_own_costs_no_wait():
+    gpu, sim = Accelerator.auto(), Sim("cuda")
+    stream, host = gpu.stream(), gpu.alloc(4 * KIB)
+    for named in None, stream.raw_handle:
+        stream.upload(host, FrameworkArray(sim, (KIB,), stream=named)).wait()
+    assert (sim["calls:event_record"], sim["calls:stream_wait"]) == (2, 0)
+
+
+@isolated("cuda")
+def test_a_stream_that_cannot_be_followed_is_refused():
+    gpu, sim = Accelerator.auto(), Sim("cuda")
+    stream, host = gpu.stream(), gpu.alloc(4 * KIB)
+    for named in 0, -1, "default":
+        array = FrameworkArray(sim, (KIB,), stream=named)
+        with pytest.raises(hostpin.InvalidInputError, match="as its stream"):
+            stream.upload(host, array)
+        with pytest.raises(hostpin.InvalidInputError, match="as its stream"):
+            Engine(gpu).offload(array, stream)
+    with pytest.raises(hostpin.UnsupportedError, match="host driver"):
+        Accelerator.open("host").stream().upload(host, FrameworkArray(sim, (KIB,), stream=2))
+    assert sim["copies"] == 0
+
+
+@isolated("cuda")
+def test_the_caller_waits_if_the_arrays_stream_cannot():
+    gpu, sim = Accelerator.auto(), Sim("cuda")
+    array = FrameworkArray(sim, (KIB,), stream=sim.framework("create_stream"))
+    sim.set("copy_delay:100ms,fail:stream_wait@2=999")
+    assert gpu.stream().upload(gpu.alloc(4 * KIB), array).is_done()
