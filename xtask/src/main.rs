@@ -7,6 +7,7 @@ mod contract;
 mod cudarc;
 mod frameworks;
 mod hardware_kit;
+mod layers;
 mod machine;
 mod new_driver;
 mod no_drivers;

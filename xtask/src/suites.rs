@@ -12,7 +12,7 @@ use xshell::{Shell, cmd};
 
 use crate::tools::{self, Unavailable};
 use crate::{
-    c_api, conformance, contract, cudarc, frameworks, hardware_kit, machine, new_driver,
+    c_api, conformance, contract, cudarc, frameworks, hardware_kit, layers, machine, new_driver,
     no_drivers, pool, python, release, sanitize,
 };
 
@@ -28,10 +28,11 @@ pub struct Args {
 }
 
 /// What plain `cargo xtask test` runs.
-const FIRST_TIER: [&str; 3] = ["rust", "machine", "python"];
+const FIRST_TIER: [&str; 4] = ["layers", "rust", "machine", "python"];
 
 /// Those that build with features of their own come last, since they make later builds stale.
 const ON_THE_DEBUG_BUILD: &[Suite] = &[
+    ("layers", layers::suite),
     ("rust", rust),
     ("machine", machine::suite),
     ("python", python::suite),
