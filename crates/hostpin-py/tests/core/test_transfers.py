@@ -39,7 +39,8 @@ class FrameworkArray:
         }
 
 
-@pytest.mark.parametrize("vendor", ["host", *VENDORS])
+# The xpu driver has no streams.
+@pytest.mark.parametrize("vendor", ["host", *(name for name in VENDORS if name != "xpu")])
 @isolated()
 def test_pinned_and_pageable_memory_make_the_round_trip(vendor):
     gpu, data = Accelerator.open(vendor), noise(MIB + 3)
