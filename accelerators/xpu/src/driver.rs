@@ -160,13 +160,15 @@ unsafe impl Driver for Intel {
     }
 }
 
-/// Adds the likely cause to a refusal to map.
+/// The range is whole pages and in bounds, so an invalid argument means a kind of memory that
+/// cannot be mapped. Calling that unsupported keeps hostpin from freeing memory and trying again.
 fn explain(why: Error) -> Error {
-    match why.code() {
-        ZE_RESULT_ERROR_INVALID_ARGUMENT => why.with_message(
-            "this memory cannot be mapped; Level Zero promises that for heap, stack and static \
-             memory, and not for shared memory or files",
-        ),
-        _ => why,
+    if why.code() != ZE_RESULT_ERROR_INVALID_ARGUMENT {
+        return why;
     }
+    let error = Error::unsupported(why.call()).with_code(why.code(), why.code_name());
+    error.with_message(
+        "this memory cannot be mapped; Level Zero promises that for heap, stack and static \
+         memory, and not for shared memory or files",
+    )
 }

@@ -94,7 +94,7 @@ fn shared_memory_and_files_are_refused_with_the_reason() {
         let shared = map(WRITABLE, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1);
         for range in [shared, map(WRITABLE, libc::MAP_PRIVATE, file.as_raw_fd())] {
             let why = register(&device, range).unwrap_err();
-            assert_eq!(why.kind(), ErrorKind::InvalidValue);
+            assert_eq!(why.kind(), ErrorKind::Unsupported);
             assert!(why.message().contains("shared memory or files"), "{why}");
         }
         sim.assert_clean();

@@ -94,6 +94,19 @@ fn explicit_huge_pages_are_had_or_a_note_says_why_not() {
 }
 
 #[test]
+fn shared_memory_that_level_zero_refuses_stays_pageable_after_one_attempt() {
+    setup().on(Vendor::Xpu, |rig| {
+        let region = (rig
+            .gpu
+            .region(Backing::Memfd(4 * MIB), &PinOptions::default()))
+        .unwrap();
+        assert_eq!(region.state(), PinState::Pageable(Reason::Driver));
+        assert_eq!(rig.sim().calls("register"), 1);
+        assert_eq!(rig.region(MIB + 1).state(), PinState::Registered);
+    });
+}
+
+#[test]
 fn a_memfd_cannot_be_shortened_and_its_descriptor_reaches_the_same_bytes() {
     setup().everywhere(|rig| {
         let mut first = rig.gpu.region(Backing::Memfd(MIB), &required()).unwrap();
