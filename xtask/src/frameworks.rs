@@ -63,6 +63,7 @@ pub fn simulated_python(sh: &Shell, folder: &Path) -> Result<PathBuf> {
     let (prefix, script) = (prefix.display(), script.display());
     let text = format!(
         "#!/bin/sh\nexport TORCH_EXTENSIONS_DIR='{prefix}/extensions'\n\
+         unset PYTHONDONTWRITEBYTECODE\n\
          exec '{prefix}/bin/python' '{script}' \"$@\"\n"
     );
     sh.write_file(&command, text)?;
@@ -114,8 +115,9 @@ fn row(sh: &Shell, versions: &str, package: &Path) -> Result<()> {
     let (pytorch, deepspeed) = versions.split_once('+').unwrap_or((versions, ""));
     let prefix = cuda_environment(sh, pytorch)?;
     let mut tests = vec!["torch", "torch_cuda"];
+    // DeepSpeed's setup needs the first. One test needs the second, which comes with DeepSpeed.
+    add_beside_pytorch(sh, &prefix, &["wheel", "hjson"])?;
     if !deepspeed.is_empty() {
-        add_beside_pytorch(sh, &prefix, &["wheel"])?;
         add_beside_pytorch(sh, &prefix, &[&format!("deepspeed=={deepspeed}")])?;
         tests.extend(["deepspeed", "guides"]);
     }

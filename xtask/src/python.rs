@@ -65,6 +65,8 @@ pub fn pytest(sh: &Shell, prefix: &Path, package: &Path, tests: &[&str]) -> Resu
     let mut failed = tests.to_vec();
     failed.retain(|name| {
         let pytest = cmd!(sh, "{prefix}/bin/python -m pytest -q {CRATE}/tests/{name}");
+        // Packages are installed without bytecode, so each new process would compile them again.
+        let pytest = pytest.env_remove("PYTHONDONTWRITEBYTECODE");
         pytest.env("PYTHONPATH", package).run().is_err()
     });
     ensure!(failed.is_empty(), "tests failed in {}", failed.join(", "));

@@ -18,13 +18,23 @@ _default_dtype = torch.get_default_dtype
 _storage_of = torch.Tensor.untyped_storage
 _plain_operations = torch._C.DisableTorchFunctionSubclass
 
+
+def _is_carried(dtype: torch.dtype) -> bool:
+    """Older versions of PyTorch know fewer of DLPack's types."""
+    try:
+        torch._C._to_dlpack(torch.empty(0, dtype=dtype, device="cpu"))
+    except (BufferError, RuntimeError):
+        return False
+    return True
+
+
 # The types that DLPack carries. Any other is allocated as integers of its size, and then viewed.
 _NAMES = (
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "bool"),
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
 )
-_NATIVE = {getattr(torch, name): name for name in _NAMES}
+_NATIVE = {getattr(torch, name): name for name in _NAMES if _is_carried(getattr(torch, name))}
 _OF_SIZE = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
