@@ -24,6 +24,8 @@ def plug_in(uses_slot=True):
     module = types.ModuleType("standin")
     module.is_available = module.is_initialized = lambda: True
     module.device_count, module.current_device = (lambda: 1), (lambda: 0)
+    # Without this, PyTorch 2.11 never counts the device as started, and so never waits for it.
+    module._lazy_init = lambda: None
     torch.utils.rename_privateuse1_backend("standin")
     torch._register_device_module("standin", module)
     return native, stream
