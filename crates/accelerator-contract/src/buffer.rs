@@ -35,7 +35,7 @@ impl Buffer {
         Self::mmap(ptr::null_mut(), len, 0)
     }
 
-    /// Gives back all of what [`map`](Self::map) gave, once nothing uses it.
+    /// Gives back pages that came from [`map`](Self::map), once nothing uses them.
     pub fn unmap(self) -> Verdict {
         // SAFETY: the mapping is ours, and no reference to it exists.
         Ok(checked(

@@ -26,9 +26,9 @@ pub fn resident_bytes() -> io::Result<usize> {
     Ok(status(&["VmRSS"])? * 1024)
 }
 
-/// The resident bytes that belong to no file.
-pub fn anonymous_bytes() -> io::Result<usize> {
-    Ok(status(&["RssAnon"])? * 1024)
+/// The most that has been resident at once.
+pub fn peak_bytes() -> io::Result<usize> {
+    Ok(status(&["VmHWM"])? * 1024)
 }
 
 pub fn threads_and_files() -> io::Result<usize> {

@@ -171,7 +171,7 @@ impl Rig {
         }
         self.try_register(buffer, flags)?.map_err(|error| {
             let (len, start) = (buffer.len(), buffer.range.start());
-            Stop::failed(format!("{len} bytes at {start:#x} are registered"), error)
+            Stop::refused(format!("{len} bytes at {start:#x} are registered"), error)
         })
     }
 
@@ -219,13 +219,11 @@ impl Rig {
         let used = self.upload(stream, Buffer::map(1)?, memory);
         let used = used.and_then(|()| self.synchronize(stream));
         self.release(Held::Stream(stream))?;
-        match used {
-            Err(error) if error.kind() == OutOfMemory => {
-                self.release(Held::Memory(memory)).map(|()| None)
-            }
-            used => used.map(|()| Some(memory)),
+        if used.as_ref().is_err_and(|it| it.kind() == OutOfMemory) {
+            self.release(Held::Memory(memory))?;
+            return Ok(None);
         }
-        .map_err(Stop::from)
+        Ok(used.map(|()| Some(memory))?)
     }
 
     pub fn device_pointer(&self, mapped: Buffer) -> Result<u64> {

@@ -298,6 +298,9 @@ unsafe impl Driver for Model {
     }
 
     fn create_event(&self, _: &()) -> Result<EventHandle> {
+        if fault("few-handles") && self.handles().len() >= 80 {
+            return Err(Error::new(ErrorKind::OutOfMemory, "modelEvent"));
+        }
         Ok(EventHandle(self.new_handle()))
     }
 

@@ -12,7 +12,7 @@ use super::register::{lies_at, reported};
 use crate::alias;
 use crate::buffer::{Buffer, GIB, KIB, MIB};
 use crate::child::{note, restart_clock};
-use crate::process::{anonymous_bytes, resident_bytes};
+use crate::process::{peak_bytes, resident_bytes};
 use crate::programs::Settings;
 use crate::rig::{Held, Memory, Rig};
 use crate::verdict::{Stop, Verdict};
@@ -75,23 +75,41 @@ fn long_copy(rig: &Rig, memory: Memory, len: usize, direction: Direction) -> Ver
             arrived.holds_pattern(seed, &expected)?;
         }
     }
-    Ok(())
+    host.unmap()
+}
+
+/// Ends a check that would make the process hold 4 GiB, or seem to, unless the run is a long one.
+fn only_in_a_long_run() -> Verdict {
+    let reason =
+        "the process would count 4 GiB as resident, so it is left to a run with more programs";
+    let long = Settings::from_environment()?.is_long_run();
+    long.then_some(())
+        .ok_or_else(|| Stop::Unsupported(reason.into()))
 }
 
 fn copy(rig: &Rig) -> Verdict {
+    long_copies(rig).map_err(Stop::excuse_shortage)
+}
+
+fn long_copies(rig: &Rig) -> Verdict {
     let no_room = |len| Stop::Unsupported(format!("the device has no room for {len} bytes"));
-    let before = anonymous_bytes()?;
+    let before = peak_bytes()?;
     let memory = rig.alloc_if_room(LONG)?.ok_or_else(|| no_room(LONG))?;
-    let takes_ram = timed(HUGE / LONG, || {
-        long_copy(rig, memory, LONG - 5, Direction::Download)?;
-        long_copy(rig, memory, LONG - 5, Direction::Upload)?;
-        Ok(anonymous_bytes()? > before + LONG / 2)
-    })?;
+    // The host's end counts as resident once. Anything near twice is the driver's doing.
+    let takes_ram = |direction| -> Verdict<bool> {
+        timed(HUGE / LONG, || long_copy(rig, memory, LONG - 5, direction))?;
+        Ok(peak_bytes()? > before + LONG + LONG / 2)
+    };
+    let downloads_take_ram = takes_ram(Direction::Download)?;
+    let uploads_take_ram = takes_ram(Direction::Upload)?;
     rig.release(Held::Memory(memory))?;
+    if downloads_take_ram {
+        only_in_a_long_run()?;
+    }
 
     let memory = rig.alloc_if_room(HUGE)?.ok_or_else(|| no_room(HUGE))?;
     long_copy(rig, memory, HUGE - 5, Direction::Download)?;
-    if takes_ram {
+    if uploads_take_ram {
         note("no upload past 4 GiB was made, because it would take that much of the host's memory");
         return Ok(());
     }
@@ -132,11 +150,8 @@ fn long_registration(rig: &Rig, len: usize) -> Verdict<bool> {
 }
 
 fn registration(rig: &Rig) -> Verdict {
-    let resident = timed(HUGE / LONG, || long_registration(rig, LONG))?;
-    if resident && !Settings::from_environment()?.is_long_run() {
-        let reason =
-            "the process would seem to hold 4 GiB, so it is left to a run with more programs";
-        return Err(Stop::Unsupported(reason.into()));
+    if timed(HUGE / LONG, || long_registration(rig, LONG))? {
+        only_in_a_long_run()?;
     }
     long_registration(rig, HUGE).map(drop)
 }
@@ -156,5 +171,5 @@ fn many_entries(rig: &Rig, count: usize) -> Verdict {
 
 fn batch(rig: &Rig) -> Verdict {
     timed(64, || many_entries(rig, 1100))?;
-    many_entries(rig, 66_000)
+    many_entries(rig, 66_000).map_err(Stop::excuse_shortage)
 }

@@ -20,7 +20,7 @@ use std::env;
 use std::fmt::Write;
 use std::str::FromStr;
 
-use generate::{Limits, generate};
+use generate::{Limits, Theme, generate};
 use model::{Expected, Model};
 use run::{Fixtures, Runner};
 use step::{Call, Step};
@@ -83,13 +83,15 @@ struct Program {
     lengths: Vec<usize>,
     /// The numbers of the parts that it has. A part is a step, a run in a copy, or a step's threads.
     parts: Vec<usize>,
+    demanding: bool,
 }
 
 impl Program {
-    /// Takes the parts of `scripts` that `keep` and the model accept, and adds the clean-up.
-    fn new(scripts: Vec<Vec<Step>>, keep: impl Fn(usize) -> bool) -> Self {
+    /// Takes those parts of a seed's program that `keep` and the model accept, and adds a clean-up.
+    fn new(limits: &Limits, seed: u64, number: u64, keep: impl Fn(usize) -> bool) -> Self {
         let (mut program, mut next_part) = (Self::default(), 0);
-        for steps in scripts {
+        program.demanding = Theme::of(number).is_demanding();
+        for steps in generate(limits, seed, number) {
             let (mut model, mut script) = (Model::new(), Script::new());
             for mut step in steps {
                 let mut parts = Vec::new();
@@ -158,8 +160,9 @@ impl Program {
     }
 
     fn run(&self, rig: &Rig, fixtures: &Fixtures, shift: usize) -> Verdict {
-        let run =
-            |number: usize| Runner::new(rig, fixtures, number, shift).run(&self.scripts[number]);
+        let run = |number: usize| {
+            Runner::new(rig, fixtures, number, shift).run(&self.scripts[number], self.demanding)
+        };
         match self.scripts.len() {
             1 => run(0),
             count => on_threads(count, run).map(drop),
@@ -174,16 +177,19 @@ pub fn check(rig: &Rig) -> Verdict {
     if let Ok(name) = env::var(REPLAY) {
         return replay(rig, &fixtures, &limits, &name);
     }
-    let mut steps = 0;
+    let (mut steps, mut cut_short, mut reason) = (0, 0, String::new());
     for number in 0..programs {
-        let program = Program::new(generate(&limits, seed, number), |_| true);
+        let program = Program::new(&limits, seed, number, |_| true);
         let name = format!("{seed}/{number}");
         announce(&Announced {
             name,
             ..Announced::default()
         });
-        program.run(rig, &fixtures, 0)?;
-        steps += program.scripts.iter().map(Vec::len).sum::<usize>();
+        match program.run(rig, &fixtures, 0) {
+            Ok(()) => steps += program.scripts.iter().map(Vec::len).sum::<usize>(),
+            Err(Stop::Unsupported(why)) => (cut_short, reason) = (cut_short + 1, why),
+            Err(failure) => return Err(failure),
+        }
     }
     withdraw();
     let mut summary = format!("seed {seed} gave {programs} programs with {steps} steps");
@@ -191,6 +197,11 @@ pub fn check(rig: &Rig) -> Verdict {
         summary += &format!(", and device offsets up to {len}");
     }
     note(&summary);
+    if cut_short > 0 {
+        note(&format!(
+            "{cut_short} of them ended early, the last because {reason}"
+        ));
+    }
     Ok(())
 }
 
@@ -203,7 +214,7 @@ fn replay(rig: &Rig, fixtures: &Fixtures, limits: &Limits, name: &str) -> Verdic
         .map(|list| list.split(',').map(|it| number(REPLAY, it)).collect());
     let parts: Option<Vec<usize>> = parts.transpose()?;
     let keep = |part| parts.as_ref().is_none_or(|parts| parts.contains(&part));
-    let program = Program::new(generate(limits, seed, index), keep);
+    let program = Program::new(limits, seed, index, keep);
     let announced = Announced {
         name: format!("{seed}/{index}"),
         parts: program.parts.clone(),

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use accelerator_api::{Capabilities, ErrorKind, EventHandle, StreamHandle};
 
-use super::model::Expected;
+use super::model::{Expected, Model};
 use super::noise;
 use super::step::{Call, DEFAULT_STREAM, Kind, Run, SHARED_STREAM, STALLABLE, Span, Step};
 use super::{MOST_SCRIPTS, Script};
@@ -100,16 +100,36 @@ impl<'a> Runner<'a> {
         }
     }
 
-    pub fn run(mut self, script: &Script) -> Verdict {
-        for (step, expected) in script {
-            self.take(step, expected).map_err(|stop| match stop {
-                Stop::Failed { expected, actual } => {
-                    Stop::failed(expected, format!("at `{step}`, {actual}"))
-                }
-                unsupported => unsupported,
-            })?;
+    /// A script that is `demanding` ends early as unsupported if the driver runs out of memory.
+    pub fn run(mut self, script: &Script, demanding: bool) -> Verdict {
+        for (done, (step, expected)) in script.iter().enumerate() {
+            let Err(mut stop) = self.take(step, expected) else {
+                continue;
+            };
+            if let Stop::Failed { actual, .. } = &mut stop {
+                *actual = format!("at `{step}`, {actual}");
+            }
+            if demanding {
+                stop = stop.excuse_shortage();
+            }
+            if let Stop::Unsupported(_) = stop {
+                self.abandon(&script[..done], step)?;
+            }
+            return Err(stop);
         }
         Ok(())
+    }
+
+    /// Gives back what the steps that were `taken` made. Some of `failed` may have been queued.
+    fn abandon(&mut self, taken: &[(Step, Expected)], failed: &Step) -> Verdict {
+        let mut model = Model::new();
+        taken
+            .iter()
+            .for_each(|(step, _)| _ = model.apply(&step.call));
+        if let Call::Copy { .. } | Call::Stall { .. } = failed.call {
+            model.apply(&failed.call);
+        }
+        (model.clean_up().iter()).try_for_each(|call| self.change(call, &Expected::default()))
     }
 
     fn take(&mut self, Step { call, threads }: &Step, expected: &Expected) -> Verdict {

@@ -152,3 +152,10 @@ fn a_seed_and_a_count_decide_the_programs() {
     assert_ne!(summary(1), summary(2));
     assert!(!run_model("", programs().programs(0)).is_success());
 }
+
+#[test]
+fn running_out_of_events_ends_one_program_and_fails_none() {
+    let report = run_model("few-handles", programs().programs(32));
+    assert!(report.is_success(), "{report}");
+    assert!(result(&report).notes[1].contains("modelEvent"), "{report}");
+}

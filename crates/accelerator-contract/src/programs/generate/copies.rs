@@ -120,13 +120,21 @@ impl Writer {
             self.clear(from, false, Some(stream))?;
             self.clear(to, true, Some(stream))?;
         }
-        self.stall(stream, if idle { 30 } else { 8 }, 16);
+        // Threads take a while to start, so a copy that several will wait for needs a long stall.
+        let awaited = direction == Direction::Download && self.chance(2);
+        match awaited {
+            true => self.stall(stream, 100, 64),
+            false => self.stall(stream, if idle { 30 } else { 8 }, 16),
+        }
         self.emit(Call::Copy {
             stream,
             direction,
             batched,
             runs,
         })?;
+        if awaited {
+            return self.wait_together(stream);
+        }
         if self.theme == Theme::Handles && direction == Direction::Download && self.chance(15) {
             return self.crowd_event(stream);
         }

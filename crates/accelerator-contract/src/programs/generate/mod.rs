@@ -46,7 +46,7 @@ impl Limits {
 
 /// What a program stresses. It follows from the program's number, so every seed has each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Theme {
+pub enum Theme {
     Plain,
     /// Several scripts run at once.
     Threads,
@@ -60,16 +60,27 @@ enum Theme {
     Lengths,
 }
 
+impl Theme {
+    pub fn of(number: u64) -> Self {
+        match number % 32 {
+            7 => Self::Lengths,
+            13 | 29 => Self::Handles,
+            3 | 11 | 19 | 27 => Self::Pieces,
+            2 | 10 | 18 | 26 => Self::Threads,
+            1 | 5 | 9 | 17 | 21 | 25 => Self::Offsets,
+            _ => Self::Plain,
+        }
+    }
+
+    /// Whether it asks for so much that a right driver may run out.
+    pub fn is_demanding(self) -> bool {
+        matches!(self, Self::Pieces | Self::Handles | Self::Lengths)
+    }
+}
+
 pub fn generate(limits: &Limits, seed: u64, number: u64) -> Vec<Vec<Step>> {
     let mut rng = Rng::with_seed(Rng::with_seed(seed).u64(..) ^ number);
-    let theme = match number % 32 {
-        7 => Theme::Lengths,
-        13 | 29 => Theme::Handles,
-        3 | 11 | 19 | 27 => Theme::Pieces,
-        2 | 10 | 18 | 26 => Theme::Threads,
-        1 | 5 | 9 | 17 | 21 | 25 => Theme::Offsets,
-        _ => Theme::Plain,
-    };
+    let theme = Theme::of(number);
     let count = if theme == Theme::Threads {
         MOST_SCRIPTS
     } else {

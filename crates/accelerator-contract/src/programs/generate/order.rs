@@ -157,6 +157,17 @@ impl Writer {
         self.emit(Call::SynchronizeEvent(event))
     }
 
+    /// Several threads wait at once for what is now in `stream`.
+    pub(super) fn wait_together(&mut self, stream: usize) -> Option<()> {
+        let wait = match self.chance(60) {
+            true => Call::SynchronizeEvent(self.record(stream)?),
+            false => Call::SynchronizeStream(stream),
+        };
+        self.emit(wait)?;
+        self.steps.last_mut()?.threads = 3;
+        Some(())
+    }
+
     pub(super) fn query(&mut self) -> Option<()> {
         let event = self.any_event()?;
         self.emit(Call::Query(event))
