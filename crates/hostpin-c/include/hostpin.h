@@ -146,7 +146,7 @@ typedef struct hostpin_block_info {
 // its default stream; or one from `hostpin_stream_create`.
 typedef void *hostpin_stream;
 
-// Says whether some work has ended, and `false` if it cannot tell. It must not block or call
+// Says whether some work has ended, and `false` if it cannot tell. It must not block, and may call
 // hostpin. Any thread that allocates, trims or reads statistics may call it.
 typedef bool (*hostpin_fence_callback)(void *context);
 
@@ -423,6 +423,9 @@ typedef struct hostpin_api {
   hostpin_status (*stats_json)(char *text, size_t capacity, size_t *len);
   hostpin_status (*reset_peaks)(void);
   hostpin_status (*trim)(void);
+  hostpin_status (*fence_at_free)(const void *address,
+                                  struct hostpin_accelerator *accelerator,
+                                  hostpin_stream stream);
 } hostpin_api;
 
 // Not pinned.
@@ -652,7 +655,7 @@ hostpin_status hostpin_device_alloc(struct hostpin_accelerator *accelerator,
 // Frees memory from `hostpin_device_alloc`, which no copy or kernel may still use.
 hostpin_status hostpin_device_free(struct hostpin_accelerator *accelerator, uint64_t address);
 
-// Keeps the block or region that `address` is anywhere inside from being reused or unpinned,
+// Keeps every block and region that `address` is anywhere inside from being reused or unpinned,
 // once it is freed, until the work now in `stream` has ended.
 //
 // Call it just after queueing a copy or kernel of your own, on the same thread: the event is
@@ -668,6 +671,15 @@ hostpin_status hostpin_keep_until(const void *address,
                                   hostpin_fence_callback has_passed,
                                   void *context,
                                   hostpin_release_callback release);
+
+// Keeps the block that `address` is anywhere inside from being reused, once it is freed, until the
+// work that is in `stream` at the time of the free has ended. The stream must live until then.
+//
+// This is for a framework that names a stream before it queues the work. The event is recorded on
+// the thread that frees, and not at all if the stream is then being captured into a graph.
+hostpin_status hostpin_fence_at_free(const void *address,
+                                     struct hostpin_accelerator *accelerator,
+                                     hostpin_stream stream);
 
 // Lets go of all memory that is kept for captured graphs. No graph that was captured before this
 // call may be running, or run again.

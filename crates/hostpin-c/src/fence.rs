@@ -90,6 +90,25 @@ pub unsafe extern "C" fn hostpin_keep_until(
     })
 }
 
+/// Keeps the block that `address` is anywhere inside from being reused, once it is freed, until the
+/// work that is in `stream` at the time of the free has ended. The stream must live until then.
+///
+/// This is for a framework that names a stream before it queues the work. The event is recorded on
+/// the thread that frees, and not at all if the stream is then being captured into a graph.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hostpin_fence_at_free(
+    address: *const c_void,
+    accelerator: *mut hostpin_accelerator,
+    stream: hostpin_stream,
+) -> hostpin_status {
+    enter(|| {
+        // SAFETY: the crate's contract, and the stream is live until the block is freed.
+        let stream = unsafe { stream_of(opened(accelerator)?, stream) }?;
+        let found = bindings::fence_at_free(address.addr(), stream);
+        found.then_some(()).ok_or_else(|| unknown(address, "block"))
+    })
+}
+
 /// Lets go of all memory that is kept for captured graphs. No graph that was captured before this
 /// call may be running, or run again.
 #[unsafe(no_mangle)]

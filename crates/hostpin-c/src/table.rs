@@ -200,6 +200,11 @@ pub struct hostpin_api {
         unsafe extern "C" fn(text: *mut c_char, capacity: usize, len: *mut usize) -> hostpin_status,
     pub reset_peaks: extern "C" fn() -> hostpin_status,
     pub trim: extern "C" fn() -> hostpin_status,
+    pub fence_at_free: unsafe extern "C" fn(
+        address: *const c_void,
+        accelerator: *mut hostpin_accelerator,
+        stream: hostpin_stream,
+    ) -> hostpin_status,
 }
 
 static API: hostpin_api = hostpin_api {
@@ -256,6 +261,7 @@ static API: hostpin_api = hostpin_api {
     stats_json: hostpin_stats_json,
     reset_peaks: hostpin_reset_peaks,
     trim: hostpin_trim,
+    fence_at_free: hostpin_fence_at_free,
 };
 
 /// The table of this copy of hostpin, for a Rust library to hand to native code.

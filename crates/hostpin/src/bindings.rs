@@ -90,6 +90,19 @@ pub fn keep_until<F: Fence>(address: usize, fence: impl FnOnce() -> F) -> bool {
     wanted
 }
 
+/// Has the block around `address` kept, when it is freed, for the work that is then in `stream`. It
+/// says whether there is such a block. A stream that is then being captured adds nothing.
+pub fn fence_at_free(address: usize, stream: Stream) -> bool {
+    let hold = |block: &Arc<Record>| block.hold_if(|used| used.contains(&address));
+    let Some(block) = index::ask_blocks(address, hold).filter(|block| block.is_open()) else {
+        return false;
+    };
+    let name = (stream.accelerator().ordinal(), stream.handle().0);
+    let make = move || (stream.is_capturing() != Ok(true)).then(|| Arc::new(stream.fence()) as _);
+    block.fence_at_free(name, Box::new(make));
+    true
+}
+
 /// Starts a copy to or from the `len` bytes at `host`. Every buffer and region of hostpin's that it
 /// touches is given its fence, so the transfer owns only the device's end.
 ///

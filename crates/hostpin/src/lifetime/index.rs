@@ -82,7 +82,7 @@ pub(crate) fn at(address: usize) -> Vec<Arc<Record>> {
 
 /// Gives the first answer that `ask` has for a block at `address`. It must not call a user's code.
 #[inline]
-pub(crate) fn ask_blocks<R>(address: usize, ask: impl Fn(&Record) -> Option<R>) -> Option<R> {
+pub(crate) fn ask_blocks<R>(address: usize, ask: impl Fn(&Arc<Record>) -> Option<R>) -> Option<R> {
     let ask_recent =
         |it: &mut Option<Arc<Record>>| ask(it.as_ref().filter(|it| it.start == address)?);
     with_recent(address, ask_recent).or_else(|| {

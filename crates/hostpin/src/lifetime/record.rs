@@ -19,6 +19,9 @@ const FEW_FENCES: usize = 8;
 /// A value that a record keeps for someone, and drops or gives back later.
 pub(crate) type Owned = Box<dyn Any + Send + Sync>;
 
+/// Makes a fence, if one is needed, at the moment when a block is freed.
+pub(crate) type LastFence = Box<dyn FnOnce() -> Option<Arc<dyn Fence>> + Send>;
+
 /// What a record stands for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -81,6 +84,8 @@ pub(super) struct State {
     /// A failure to release it has been logged.
     pub(super) warned: bool,
     pub(super) fences: Fences,
+    /// Each has the device's ordinal and the stream's handle that it stands for.
+    last_fences: Vec<((u32, u64), LastFence)>,
     /// The count of fences at which those that have passed are next forgotten.
     prune_at: usize,
     /// The user's handle, while the user knows the memory only by its address.
@@ -294,6 +299,21 @@ impl Record {
         }
     }
 
+    /// Has `make` called when the block is freed, unless one for the same `stream` will be.
+    pub(crate) fn fence_at_free(&self, stream: (u32, u64), make: LastFence) {
+        let mut state = self.state.lock();
+        if state.last_fences.iter().all(|(known, _)| *known != stream) {
+            state.last_fences.push((stream, make));
+        }
+    }
+
+    /// Makes the fences that were put off until the block's free.
+    pub(crate) fn make_last_fences(&self) {
+        let last = std::mem::take(&mut self.state.lock().last_fences);
+        let fences: Fences = last.into_iter().filter_map(|(_, make)| make()).collect();
+        self.state.lock().fences.extend(fences);
+    }
+
     /// Forgets the fences that have passed, and says whether all have.
     pub(crate) fn fences_have_passed(&self) -> bool {
         let address_of = |fence: &Arc<dyn Fence>| Arc::as_ptr(fence).addr();
@@ -327,7 +347,7 @@ impl Record {
 
     #[inline]
     pub(super) fn is_used_besides(&self, state: &State) -> bool {
-        self.is_shared() || !state.fences.is_empty()
+        self.is_shared() || !state.fences.is_empty() || !state.last_fences.is_empty()
     }
 
     fn can_be_held(&self, state: &State) -> bool {

@@ -130,6 +130,7 @@ impl Block {
         self.record();
         let record = self.record.take().expect("it was made just now");
         record.set_owner(Box::new(Parked(Some(self))));
+        record.make_last_fences();
         for inner in inside {
             inner.lie_within(record.clone());
         }
@@ -139,7 +140,7 @@ impl Block {
 /// Frees the block that was [deposited](super::Buffer::into_address) at `start`, if there is one.
 #[inline]
 pub(crate) fn free_at(start: usize) -> bool {
-    let withdraw = |record: &Record| (record.start == start).then(|| record.withdraw())?;
+    let withdraw = |record: &Arc<Record>| (record.start == start).then(|| record.withdraw())?;
     let Some((block, in_use)) = index::ask_blocks(start, withdraw) else {
         return false;
     };

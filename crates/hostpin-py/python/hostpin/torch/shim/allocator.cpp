@@ -17,17 +17,6 @@
 
 namespace {
 
-struct Queue {
-  hostpin_accelerator* device;
-  hostpin_stream handle;
-  bool operator==(const Queue&) const = default;
-};
-
-struct Block {
-  size_t len;
-  std::vector<Queue> queues;
-};
-
 // The graphs that share one of PyTorch's memory pools. A replay uses the captured addresses.
 struct Graphs {
   int users = 0;
@@ -79,7 +68,6 @@ class Allocator final : public at::HostAllocator {
     at::DataPtr data(start, start, raw_deleter(), c10::kCPU);
     if (start != nullptr) {
       std::unique_lock lock(mutex_);
-      blocks_[start].len = len;
       stats_.active_requests.increase(1);
       stats_.active_bytes.increase(len);
       lock.unlock();
@@ -100,8 +88,7 @@ class Allocator final : public at::HostAllocator {
   }
 
   bool record_event(void* address, void* context, c10::Stream stream) override {
-    auto info = HOSTPIN_INIT(hostpin_block_info);
-    if (!api_.owns(address) || api_.find(address, &info) != HOSTPIN_OK) {
+    if (!api_.owns(address)) {
       return before_ != nullptr && before_->record_event(address, context, stream);
     }
     if (capturing_ && keep_for_graphs(address, stream)) {
@@ -112,15 +99,10 @@ class Allocator final : public at::HostAllocator {
       return true;
     }
     // Now, since a per-thread stream's handle means another stream on the thread that frees.
-    const Queue queue{open(stream.device_index()), stream.native_handle()};
-    check(api_.keep_until_stream(address, queue.device, queue.handle));
-    std::lock_guard lock(mutex_);
-    if (auto block = blocks_.find(info.start); block != blocks_.end()) {
-      auto& queues = block->second.queues;
-      if (std::find(queues.begin(), queues.end(), queue) == queues.end()) {
-        queues.push_back(queue);
-      }
-    }
+    hostpin_accelerator* device = open(stream.device_index());
+    check(api_.keep_until_stream(address, device, stream.native_handle()));
+    // PyTorch's own allocator fences at the free, so callers may record a stream before they use it.
+    check(api_.fence_at_free(address, device, stream.native_handle()));
     return true;
   }
 
@@ -253,25 +235,12 @@ class Allocator final : public at::HostAllocator {
   }
 
   void free(void* start) {
-    if (!api_.owns(start)) {
-      return;
-    }
-    std::unique_lock lock(mutex_);
-    auto block = blocks_.extract(start);
-    if (block) {
+    auto block = HOSTPIN_INIT(hostpin_block_info);
+    if (api_.find(start, &block) == HOSTPIN_OK && api_.free(start) == HOSTPIN_OK) {
+      std::lock_guard lock(mutex_);
       stats_.active_requests.decrease(1);
-      stats_.active_bytes.decrease(block.mapped().len);
+      stats_.active_bytes.decrease(block.len);
     }
-    lock.unlock();
-    // PyTorch's own allocator fences here, so callers may record a stream before they use it.
-    if (block && !capturing_) {
-      for (const Queue& queue : block.mapped().queues) {
-        if (api_.keep_until_stream(start, queue.device, queue.handle) != HOSTPIN_OK) {
-          return;
-        }
-      }
-    }
-    api_.free(start);
   }
 
   // Whether `stream` is being captured into one of PyTorch's graphs, which then keeps the block.
@@ -321,7 +290,6 @@ class Allocator final : public at::HostAllocator {
   // Guards the rest. It is never held across a call into hostpin.
   std::mutex mutex_;
   std::map<c10::MempoolId_t, std::shared_ptr<Graphs>> graphs_;
-  std::unordered_map<void*, Block> blocks_;
   std::vector<Capture> captures_;
   std::vector<std::shared_ptr<Graphs>> dead_graphs_;
   at::HostStats stats_;
