@@ -8,6 +8,7 @@ mod cudarc;
 mod frameworks;
 mod hardware_kit;
 mod layers;
+mod loom;
 mod machine;
 mod new_driver;
 mod no_drivers;

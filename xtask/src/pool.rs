@@ -1,4 +1,4 @@
-//! The pool's loom models, and its benchmarks beside PyTorch.
+//! The pool's benchmarks beside PyTorch.
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
@@ -10,14 +10,6 @@ use crate::tools;
 pub struct Args {
     #[arg(allow_hyphen_values = true)]
     for_the_benchmark: Vec<String>,
-}
-
-pub fn suite(sh: &Shell) -> Result<()> {
-    let models = cmd!(
-        sh,
-        "cargo test --locked -p hostpin-pool-models --features loom --test interleavings"
-    );
-    Ok(models.run()?)
 }
 
 pub fn bench(sh: &Shell, args: &Args) -> Result<()> {

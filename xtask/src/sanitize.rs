@@ -112,12 +112,16 @@ fn build(sh: &Shell, checker: Checker) -> Result<PathBuf> {
     let messages = cargo
         .arg("--message-format=json-render-diagnostics")
         .read()?;
-    let executable = |line: &str| {
+    test_binary(&messages, "library").context("Cargo built no test binary")
+}
+
+/// The program called `name` that Cargo's JSON `messages` report.
+pub fn test_binary(messages: &str, name: &str) -> Option<PathBuf> {
+    messages.lines().find_map(|line| {
         let message: serde_json::Value = serde_json::from_str(line).ok()?;
         let path = message["executable"].as_str()?;
-        (message["target"]["name"] == "library").then(|| path.into())
-    };
-    (messages.lines().find_map(executable)).context("Cargo built no test binary")
+        (message["target"]["name"] == name).then(|| path.into())
+    })
 }
 
 fn instrumented(sh: &Shell) -> Result<xshell::Cmd<'_>> {

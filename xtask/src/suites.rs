@@ -12,8 +12,8 @@ use xshell::{Shell, cmd};
 
 use crate::tools::{self, Unavailable};
 use crate::{
-    c_api, conformance, contract, cudarc, frameworks, hardware_kit, layers, machine, new_driver,
-    no_drivers, pool, python, release, sanitize,
+    c_api, conformance, contract, cudarc, frameworks, hardware_kit, layers, loom, machine,
+    new_driver, no_drivers, python, release, sanitize,
 };
 
 type Suite = (&'static str, fn(&Shell) -> Result<()>);
@@ -42,7 +42,7 @@ const ON_THE_DEBUG_BUILD: &[Suite] = &[
     ("new-driver", new_driver::suite),
     ("conformance", conformance::suite),
     ("contract", contract::suite),
-    ("pool", pool::suite),
+    ("loom", loom::suite),
     ("no-drivers", no_drivers::suite),
     ("release", release::suite),
 ];

@@ -31,6 +31,9 @@ mod base;
 pub mod bindings;
 pub mod doctor;
 mod driver;
+#[cfg(all(test, loom))]
+#[path = "../tests/loom/interleavings.rs"]
+mod interleavings;
 mod lifetime;
 mod memory;
 #[cfg(doctest)]

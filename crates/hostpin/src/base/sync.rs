@@ -13,6 +13,17 @@
 //! The locks are parking_lot's, so a waiter sleeps and a holder of lower priority can run. A forked
 //! child may inherit any of them locked, which is why it is kept out before it takes one.
 
-pub(crate) use std::sync::atomic::AtomicUsize;
+#[cfg(loom)]
+#[path = "../../tests/loom/primitives.rs"]
+mod primitives;
 
-pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
+#[cfg(not(loom))]
+mod primitives {
+    pub(crate) use std::sync::LazyLock;
+    pub(crate) use std::sync::atomic::AtomicUsize;
+    pub(crate) use std::thread_local as per_thread;
+
+    pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
+}
+
+pub(crate) use primitives::{AtomicUsize, Condvar, LazyLock, Mutex, MutexGuard, per_thread};

@@ -3,10 +3,11 @@
 //! No fence is polled under a lock, and none in the background: the list of waiters is swept
 //! whenever memory is wanted.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use super::Waitlist;
 use crate::base::process;
+use crate::base::sync::LazyLock;
 
 /// The end of some work that uses memory. An [`Event`](crate::Event) is one, and so is a closure.
 pub trait Fence: Send + Sync + 'static {

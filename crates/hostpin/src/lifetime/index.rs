@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering;
 use parking_lot::RwLock;
 
 use super::{Kind, Record};
+use crate::base::sync::per_thread;
 
 /// Each class holds lengths that are 16 times as long as those of the one before.
 const CLASS_BITS: u32 = 4;
@@ -30,7 +31,7 @@ static INDEX: RwLock<Index> = RwLock::new(Index {
     serial: 0,
 });
 
-thread_local! {
+per_thread! {
     /// The blocks that this thread has used lately, by a hash of their start. A record found here
     /// may be stale, and says so itself. This spares most frees the index's lock.
     static RECENT: RefCell<Vec<Option<Arc<Record>>>> = RefCell::new(vec![None; 1 << RECENT_BITS]);

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering;
 
 use super::fence::{Fence, Fences};
 use crate::base::process;
-use crate::base::sync::{AtomicUsize, Mutex};
+use crate::base::sync::{AtomicUsize, Mutex, per_thread};
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -48,7 +48,7 @@ pub(crate) struct Waitlist {
     waiting: AtomicUsize,
 }
 
-thread_local!(static SWEEPING: Cell<bool> = const { Cell::new(false) });
+per_thread!(static SWEEPING: Cell<bool> = const { Cell::new(false) });
 
 /// Ends this thread's sweep, also if the logger panics.
 struct Sweeping;

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use super::Shared;
 use super::block::Block;
 use super::cache::Cache;
+use crate::base::sync::per_thread;
 use crate::base::{Tag, process};
 
 /// This thread's cache in one pool.
@@ -14,7 +15,7 @@ struct Local {
     cache: Arc<Cache>,
 }
 
-thread_local!(static LOCALS: RefCell<Vec<Local>> = const { RefCell::new(Vec::new()) });
+per_thread!(static LOCALS: RefCell<Vec<Local>> = const { RefCell::new(Vec::new()) });
 
 impl Drop for Local {
     fn drop(&mut self) {

@@ -14,16 +14,16 @@ mod segment;
 use accelerator_api::{HostRange, RegisterFlags};
 pub(crate) use claim::Claim;
 pub(crate) use entry::Entry;
-use parking_lot::Mutex;
 pub use segment::DriverStats;
 pub(crate) use segment::{is_foreign, reset_peak, stats};
 
+use crate::base::sync::{LazyLock, Mutex};
 use crate::base::{Error, ErrorKind, Result};
 use crate::driver::Device;
 use crate::lifetime::{Hold, index};
 
 /// Makes looking a range up and claiming it one step.
-static TURN: Mutex<()> = Mutex::new(());
+static TURN: LazyLock<Mutex<()>> = LazyLock::new(Mutex::default);
 
 /// The outcome of looking a range up.
 pub(crate) enum Found<'a> {

@@ -2,6 +2,7 @@
 
 mod backings;
 mod bad_input;
+mod lifetimes;
 mod model;
 mod numa;
 mod plugins;

@@ -5,6 +5,7 @@ mod budget;
 mod fences;
 mod model;
 mod reclaiming;
+mod shortages;
 mod vendor_slabs;
 
 use std::sync::Arc;

@@ -72,6 +72,38 @@ fn an_exhausted_address_space_is_an_error_after_idle_memory_has_made_way() {
     });
 }
 
+#[test]
+fn filling_the_address_space_ends_in_an_error_and_not_an_abort() {
+    for (policy, len) in [
+        ("never", 64),
+        ("never", 100 * KIB),
+        ("never", 9 * MIB),
+        ("prefer", 64),
+        ("prefer", 9 * MIB),
+    ] {
+        // With one arena, glibc's heap grows in small steps, as a program's main thread's does.
+        let setup = setup()
+            .conf(&format!("pin:{policy},threads:4"))
+            .env("MALLOC_ARENA_MAX", "1");
+        setup.on(Vendor::Cuda, |rig| {
+            let mut kept = Vec::with_capacity(1 << 20);
+            let pages = fs::read_to_string("/proc/self/statm").unwrap();
+            let pages: usize = pages.split(' ').next().unwrap().parse().unwrap();
+            limited(Resource::As, pages * page_size() + 24 * MIB, || {
+                let error = loop {
+                    match rig.gpu.alloc::<u8>(len) {
+                        Ok(buffer) => kept.push(buffer),
+                        Err(error) => break error,
+                    }
+                };
+                refused(Err::<(), _>(error), ErrorKind::OutOfMemory, &["ulimit -v"]);
+                assert!(!kept.is_empty());
+                kept.clear();
+            });
+        });
+    }
+}
+
 /// Uses up the process's mappings while `body` runs.
 fn without_mappings(rig: Rig, most: usize, body: impl FnOnce()) {
     let (page, len) = (page_size(), 2 * most * page_size());

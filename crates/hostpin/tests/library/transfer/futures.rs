@@ -134,3 +134,36 @@ fn one_threads_stalled_per_thread_stream_delays_no_future_of_anothers() {
         }
     });
 }
+
+#[test]
+fn hundreds_of_awaited_transfers_share_a_few_threads_and_each_is_woken() {
+    setup().on(Vendor::Cuda, |rig| {
+        let streams = [(); 6].map(|()| rig.gpu.stream().unwrap());
+        let source = Arc::new(rig.region(64));
+        rig.sim().hold_all();
+        let start = |index: usize| {
+            streams[index % 6]
+                .upload(source.clone(), rig.device(64))
+                .unwrap()
+        };
+        let mut copies: Vec<_> = (0..300)
+            .map(|index| (Arc::<Task>::default(), start(index)))
+            .collect();
+        let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+        let before = threads();
+        // The latest is awaited first, so no wait can stand for another.
+        for (task, copy) in copies.iter_mut().rev() {
+            assert!(task.poll(copy).is_pending());
+        }
+        assert!(threads() <= before + 5);
+        // Every sleeping thread waits for one of the other streams.
+        rig.sim().release(streams[0].raw_handle().unwrap() as usize);
+        for (task, copy) in copies.iter_mut().step_by(6) {
+            task.finish(copy).unwrap();
+        }
+        rig.sim().release_all();
+        for (task, copy) in copies.iter_mut().skip(1).step_by(6) {
+            task.finish(copy).unwrap();
+        }
+    });
+}
