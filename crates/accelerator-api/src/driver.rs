@@ -220,7 +220,8 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
         Err(Error::unsupported("synchronize_event"))
     }
 
-    /// Makes later work in `stream` wait for the work that `event` stands for now.
+    /// Makes later work in `stream` wait for the work that `event` stands for now. The wait is
+    /// itself work in `stream`, so a later event in it, or a wait for it, covers that work too.
     ///
     /// # Safety
     ///

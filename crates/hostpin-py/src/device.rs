@@ -62,6 +62,7 @@ pub(crate) struct DeviceInfo {
     traits: Vec<String>,
     alignment: usize,
     max_registration: Option<usize>,
+    max_registration_count: Option<usize>,
 }
 
 impl From<&hostpin::DeviceInfo> for DeviceInfo {
@@ -75,6 +76,7 @@ impl From<&hostpin::DeviceInfo> for DeviceInfo {
             traits: info.traits.iter_names().map(word).collect(),
             alignment: info.alignment,
             max_registration: info.max_registration,
+            max_registration_count: info.max_registration_count,
         }
     }
 }

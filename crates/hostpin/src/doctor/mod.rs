@@ -151,10 +151,10 @@ fn obstacle(
 }
 
 fn try_pinning(accelerator: Accelerator) -> (Trial, Option<Error>) {
-    let page = page_size() as u64;
+    let unit = accelerator.0.unit() as u64;
     let pinned = crate::pin::budget::stats().map_or(0, |budget| budget.pinned.current);
     let room = accelerator.pin_limit().unwrap_or(0).saturating_sub(pinned);
-    let bytes = (room.min(TRIAL_BYTES) / page).max(1) * page;
+    let bytes = (room.min(TRIAL_BYTES) / unit).max(1) * unit;
     let mut trial = Trial {
         bytes,
         state: None,

@@ -9,12 +9,14 @@ use parking_lot::Mutex;
 
 use super::Driver;
 use crate::base::os::background::Background;
-use crate::base::os::mapping::Nodes;
+use crate::base::os::mapping::{Mapping, Nodes};
+use crate::base::os::round_up;
 use crate::base::process::vendor_call;
 use crate::base::system::{System, page_size};
 use crate::base::{Config, Error, ErrorKind, Numa, Result, config};
 
 const MOST_DEVICES: usize = 256;
+const LARGEST_ALIGNMENT: usize = 2 << 20;
 
 static OPENED: Mutex<Vec<&'static Device>> = Mutex::new(Vec::new());
 
@@ -62,10 +64,14 @@ pub struct Device {
 impl Device {
     pub(super) fn new(driver: &'static Driver, raw: OpenDevice) -> Result<&'static Self> {
         let info = raw.info();
-        let fits_a_page = info.alignment.is_power_of_two() && info.alignment <= page_size();
-        if !fits_a_page || info.max_registration.is_some_and(|max| max < page_size()) {
-            let message =
-                "its alignment or its largest registration does not allow registering one page";
+        let sound = info.alignment.is_power_of_two() && info.alignment <= LARGEST_ALIGNMENT;
+        let unit = info.alignment.max(page_size());
+        if !sound || info.max_registration.is_some_and(|max| max < unit) {
+            let message = format!(
+                "its alignment, {} bytes, must be a power of two, at most 2 MiB, and within its \
+                 largest registration, which must hold a page",
+                info.alignment
+            );
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
         let system = System::of(&*config::current()?);
@@ -115,6 +121,21 @@ impl Device {
 
     pub(crate) fn has(&self, traits: Traits) -> bool {
         self.info().traits.contains(traits)
+    }
+
+    /// What hostpin's own pinned memory starts and ends on: a page, or the driver's alignment.
+    pub(crate) fn unit(&self) -> usize {
+        self.info().alignment.max(page_size())
+    }
+
+    /// The most whole units that one registration can hold, in bytes.
+    pub(crate) fn largest_registration(&self) -> usize {
+        self.info().max_registration.unwrap_or(usize::MAX) & !(self.unit() - 1)
+    }
+
+    /// Maps private memory in whole units, at a multiple of `align`.
+    pub(crate) fn map(&self, len: usize, align: usize) -> Result<Mapping> {
+        Mapping::anonymous(round_up(len, self.unit())?, align.max(self.unit()))
     }
 
     /// Fails unless the device has `capabilities`, which offering `what` takes.

@@ -13,6 +13,7 @@ use crate::base::os::populate::{Fill, reserve_error};
 use crate::base::os::{round_up, size};
 use crate::base::system::System;
 use crate::base::{Config, Error, Result};
+use crate::driver::Device;
 use crate::pin::Source;
 use crate::pin::pressure;
 
@@ -64,16 +65,16 @@ pub(super) struct Opened {
 }
 
 impl Opened {
-    pub(super) fn new(backing: Backing, config: &Config) -> Result<Self> {
+    pub(super) fn new(backing: Backing, device: &Device, config: &Config) -> Result<Self> {
         match backing {
-            Backing::Anonymous(len) => Self::anonymous(len),
-            Backing::HugePages(len) => Self::huge(len, config),
-            Backing::Memfd(len) => Self::memfd(len),
-            Backing::Shared { name, len } => Self::named(&name, len),
+            Backing::Anonymous(len) => Self::anonymous(device, len),
+            Backing::HugePages(len) => Self::huge(device, len, config),
+            Backing::Memfd(len) => Self::memfd(device, len),
+            Backing::Shared { name, len } => Self::named(device, &name, len),
             Backing::File { path, writable } => {
-                Self::at(&path, writable).map_err(|error| error.context(path.display()))
+                Self::at(device, &path, writable).map_err(|error| error.context(path.display()))
             }
-            Backing::Fd(fd) => Self::whole(fd.into()),
+            Backing::Fd(fd) => Self::whole(device, fd.into()),
         }
     }
 
@@ -92,8 +93,8 @@ impl Opened {
         }
     }
 
-    fn anonymous(len: usize) -> Result<Self> {
-        let map = || pressure::retrying(|| Mapping::anonymous(len, 1));
+    fn anonymous(device: &Device, len: usize) -> Result<Self> {
+        let map = || pressure::retrying(|| device.map(len, 1));
         let mapping = (len > 0).then(map).transpose()?;
         Ok(Self {
             mapping,
@@ -103,11 +104,12 @@ impl Opened {
         })
     }
 
-    fn huge(len: usize, config: &Config) -> Result<Self> {
+    fn huge(device: &Device, len: usize, config: &Config) -> Result<Self> {
         if len == 0 {
-            return Self::anonymous(0);
+            return Self::anonymous(device, 0);
         }
-        let why = match System::of(config).explicit_huge_pages() {
+        let pages = System::of(config).explicit_huge_pages();
+        let why = match pages.filter(|pages| pages.size as usize >= device.unit()) {
             None => "the kernel has none".to_owned(),
             Some(pages) => match Mapping::huge(len, pages.size as usize) {
                 Ok(mapping) => {
@@ -131,21 +133,21 @@ impl Opened {
         log::warn!("{note}");
         Ok(Self {
             notes: vec![note],
-            ..Self::anonymous(len)?
+            ..Self::anonymous(device, len)?
         })
     }
 
-    fn memfd(len: usize) -> Result<Self> {
+    fn memfd(device: &Device, len: usize) -> Result<Self> {
         round_up(len, 1)?;
         let fd = fs::memfd_create("hostpin", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
             .map_err(|why| Error::os("memfd_create", why))?;
         fs::ftruncate(&fd, len as u64).map_err(|why| Error::os("ftruncate", why))?;
         fs::fcntl_add_seals(&fd, SealFlags::SHRINK)
             .map_err(|why| Error::os("sealing a memfd", why))?;
-        Self::map(fd.into(), len, true, true)
+        Self::map(device, fd.into(), len, true, true)
     }
 
-    fn named(name: &str, len: usize) -> Result<Self> {
+    fn named(device: &Device, name: &str, len: usize) -> Result<Self> {
         round_up(len, 1)?;
         let open = |flags| shm::open(name, shm::OFlags::RDWR | flags, Mode::RUSR | Mode::WUSR);
         let (fd, created) = match open(shm::OFlags::CREATE | shm::OFlags::EXCL) {
@@ -164,7 +166,7 @@ impl Opened {
             ))),
             _ => Ok(()),
         });
-        match opened.and_then(|()| Self::map(file, len, true, true)) {
+        match opened.and_then(|()| Self::map(device, file, len, true, true)) {
             Ok(opened) => Ok(Self {
                 created: created.then(|| name.to_owned()),
                 ..opened
@@ -178,7 +180,7 @@ impl Opened {
         }
     }
 
-    fn at(path: &Path, writable: bool) -> Result<Self> {
+    fn at(device: &Device, path: &Path, writable: bool) -> Result<Self> {
         // Without `NONBLOCK`, opening a pipe would wait for a writer before it could be refused.
         let flags = if writable {
             OFlags::RDWR
@@ -187,13 +189,14 @@ impl Opened {
         } | OFlags::CLOEXEC
             | OFlags::NONBLOCK;
         Self::whole(
+            device,
             fs::open(path, flags, Mode::empty())
                 .map_err(|why| Error::os("open", why))?
                 .into(),
         )
     }
 
-    fn whole(file: File) -> Result<Self> {
+    fn whole(device: &Device, file: File) -> Result<Self> {
         let len = length_of(&file)?;
         let mode = fs::fcntl_getfl(&file).map_err(|why| Error::os("fcntl", why))?;
         let writable = mode & OFlags::ACCMODE == OFlags::RDWR;
@@ -211,12 +214,14 @@ impl Opened {
                 why,
             ));
         }
-        Self::map(file, len, writable, writable && in_memory)
+        Self::map(device, file, len, writable, writable && in_memory)
     }
 
-    fn map(file: File, len: usize, writable: bool, reserve: bool) -> Result<Self> {
+    fn map(device: &Device, file: File, len: usize, writable: bool, reserve: bool) -> Result<Self> {
         let mapping = (len > 0)
-            .then(|| pressure::retrying(|| Mapping::shared(file.as_fd(), len, writable)))
+            .then(|| {
+                pressure::retrying(|| Mapping::shared(file.as_fd(), len, writable, device.unit()))
+            })
             .transpose()?;
         Ok(Self {
             mapping,

@@ -42,7 +42,7 @@ impl Accelerator {
     pub fn region(&self, backing: Backing, options: &PinOptions) -> Result<Region> {
         process::check()?;
         let config = config::current()?;
-        let mut opened = Opened::new(backing, &config)?;
+        let mut opened = Opened::new(backing, self.0, &config)?;
         let private = opened.file.is_none();
         let pinned = match opened.mapping.take() {
             None => Ok(Pinned::empty(

@@ -10,7 +10,7 @@ use bytemuck::Pod;
 
 use super::registered::pin_in_place;
 use super::{Owner, managed};
-use crate::base::os::mapping::{Mapping, advise};
+use crate::base::os::mapping::advise;
 use crate::base::os::{between, bytes_of};
 use crate::base::{Error, Failed, MemoryKind, PinState, Result, config, process};
 use crate::driver::{Accelerator, Device};
@@ -64,7 +64,7 @@ impl Accelerator {
             ),
             MemoryKind::Managed => managed::allocate(self.0, bytes, align_of::<T>(), options)?,
             _ => {
-                let mapping = pressure::retrying(|| Mapping::anonymous(bytes, align_of::<T>()))?;
+                let mapping = pressure::retrying(|| self.0.map(bytes, align_of::<T>()))?;
                 mapping.place(&options.placement(self.0, &*config::current()?));
                 let (start, options) = (mapping.range().start(), options.clone().mapped(true));
                 let job = Job::new(

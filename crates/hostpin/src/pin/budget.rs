@@ -10,7 +10,7 @@ use accelerator_api::Traits;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::base::system::{self, System, page_size};
+use crate::base::system::{self, System};
 use crate::base::{Config, Error, ErrorKind, Result, Tag, config, format_size};
 use crate::base::{Gauge, Shortfall};
 use crate::driver::Device;
@@ -174,7 +174,7 @@ impl Charge {
                 (least - share_room).div_ceil(divisor) as usize
             )));
         }
-        let room = share_room.min(memlock_room) & !(page_size() as u64 - 1);
+        let room = share_room.min(memlock_room) & !(device.unit() as u64 - 1);
         let bytes = room.min(demand.most as u64).max(least);
         let charge = Self {
             bytes,

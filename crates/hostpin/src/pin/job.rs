@@ -4,6 +4,7 @@
 //! a page that is not in memory. Nothing is touched before the budget and the machine have agreed.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -12,7 +13,7 @@ use accelerator_api::{Capabilities, HostRange, RegisterFlags, Traits};
 use super::budget::{Charge, Demand};
 use super::headroom::Headroom;
 use super::pageable::{Pageable, PageableCause};
-use super::registry::plan::{Plan, Rules, plan};
+use super::registry::plan::{Piece, Plan, Rules, plan};
 use super::registry::{self, Claim, Entry, Found};
 use super::{Pin, PinOptions, Progress, pressure};
 use crate::base::os::inspect::{self, Nature};
@@ -173,7 +174,7 @@ impl<'a> Job<'a> {
     ///
     /// As for [`run`](Self::run).
     pub(crate) unsafe fn pin(&self, record: &Hold) -> Result<Pin> {
-        let plan = plan(self.range.start()..self.range.end(), &self.rules())?;
+        let plan = plan(self.range.start()..self.padded_end(), &self.rules())?;
         let flags = self.flags()?;
         let mut claim = match (registry::find(record, self.range, flags)?, self.source) {
             (Found::Shared(other), Source::Existing(_)) => {
@@ -195,6 +196,7 @@ impl<'a> Job<'a> {
         }
         self.device
             .require(Capabilities::REGISTER, "registering memory")?;
+        self.check_limits(&plan)?;
         claim.pay_with(self.charge.take().map_or_else(|| self.pay(), Ok)?);
         // SAFETY: the caller keeps the range mapped.
         let Err(error) = self.bring_in(|pages| unsafe { self.register(&mut claim, &plan, pages) })
@@ -211,13 +213,53 @@ impl<'a> Job<'a> {
         })
     }
 
+    /// Where registering ends. Our own mappings reach the end of their last unit of alignment, so
+    /// that unit needs no registration of its own.
+    fn padded_end(&self) -> usize {
+        match self.source {
+            Source::Existing(_) => self.range.end(),
+            _ => (self.range.end()).next_multiple_of(self.device.info().alignment),
+        }
+    }
+
+    /// The pages that registering pins.
+    fn pages(&self) -> Range<usize> {
+        let (start, len) = pages_of(os::between(self.range.start(), self.padded_end()));
+        start..start + len
+    }
+
+    /// Fails if the device cannot take the plan's pieces, however little else it has registered.
+    fn check_limits(&self, plan: &Plan) -> Result<()> {
+        let (info, pages, count) = (self.device.info(), self.pages(), plan.pieces.len());
+        // Past its pages, the caller's memory may be another's, or not mapped at all.
+        let sticks_out =
+            |piece: &Piece| piece.range.start < pages.start || piece.range.end > pages.end;
+        let why = if plan.pieces.iter().any(sticks_out) {
+            let unit = os::size(info.alignment);
+            format!("registers only ranges that start and end at multiples of {unit}")
+        } else if count > 1 && self.device.has(Traits::NO_SPLIT) {
+            format!(
+                "cannot split a buffer, and its alignment or its largest registration would make \
+                 {count} pieces of this one"
+            )
+        } else if let Some(most) = info.max_registration_count.filter(|&most| most < count) {
+            format!("allows {most} registrations, and this would take {count}")
+        } else {
+            return Ok(());
+        };
+        let message = format!("{} {why}", self.device);
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+
     fn rules(&self) -> Rules {
         let info = self.device.info();
+        // A chunk size of 0 is bad input on every device.
+        let is_heeded = |&chunk: &usize| chunk == 0 || !self.device.has(Traits::NO_SPLIT);
         Rules {
-            page: page_size(),
+            page: self.device.unit(),
             alignment: info.alignment,
             max: info.max_registration,
-            chunk: self.options.chunk,
+            chunk: self.options.chunk.filter(is_heeded),
             record: self.options.record,
             seams_matter: !self.device.has(Traits::LOCK_ONLY),
         }
@@ -246,7 +288,7 @@ impl<'a> Job<'a> {
             self.source,
             Source::Shared { .. } | Source::Existing(Nature { shared: true, .. })
         );
-        let bytes = pages_of(self.range).1;
+        let bytes = self.pages().len();
         let demand = Demand {
             least: bytes,
             most: bytes,
@@ -318,6 +360,14 @@ impl<'a> Job<'a> {
         plan: &Plan,
         pages: Option<&Populating<'_>>,
     ) -> Result<()> {
+        let (padding, end) = (
+            self.range.end().next_multiple_of(page_size()),
+            self.pages().end,
+        );
+        if padding < end {
+            // SAFETY: the padding is ours and unused. If this fails, the driver faults it in.
+            let _ = unsafe { advise(os::between(padding, end), libc::MADV_POPULATE_WRITE) };
+        }
         let mut registered = 0;
         for piece in &plan.pieces {
             let end = piece.range.end.min(self.range.end());

@@ -232,7 +232,7 @@ impl Shared {
         limit: TimeLimit,
         config: &Config,
     ) -> Result<Found> {
-        let largest = self.device.info().max_registration.unwrap_or(usize::MAX);
+        let largest = self.device.largest_registration();
         let (wanted, released) = self.locked(request.size, |state, leaving| {
             let wanted = state
                 .plan(request.size, request.capacity, leaving)
@@ -272,11 +272,7 @@ impl Shared {
             .or(config.max_cached)
             .is_some_and(|most| request.len as u64 > most);
         // Such a slab has seams, across which a smaller block must never be cut.
-        let in_pieces = self
-            .device
-            .info()
-            .max_registration
-            .is_some_and(|largest| capacity > largest);
+        let in_pieces = capacity > self.device.largest_registration();
         let mut role = Role::Ordinary;
         if uncached || in_pieces {
             (wanted, role) = (capacity, Role::Single);
@@ -316,8 +312,7 @@ impl Shared {
     pub(super) fn reserve(self: &Arc<Self>, bytes: usize) -> Result<()> {
         let config = config::current()?;
         let policy = self.options.pin.policy.unwrap_or(config.pin);
-        let largest = self.device.info().max_registration.unwrap_or(usize::MAX)
-            & !(crate::base::system::page_size() - 1);
+        let largest = self.device.largest_registration();
         let mut slabs = Vec::new();
         let mut left = if policy == Policy::Never { 0 } else { bytes };
         while left > 0 {

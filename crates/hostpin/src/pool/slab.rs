@@ -6,7 +6,7 @@ use accelerator_api::{Capabilities, HostRange, Traits};
 
 use super::Shared;
 use super::mapped::Held;
-use crate::base::os::mapping::{Mapping, check_address_space};
+use crate::base::os::mapping::check_address_space;
 use crate::base::os::{between, round_up};
 use crate::base::system::page_size;
 use crate::base::{Config, ErrorKind, Result};
@@ -63,8 +63,8 @@ impl Shared {
     ) -> Result<Slab> {
         let device = self.device;
         let pay = |padding: usize| {
-            let least = round_up(least.saturating_add(padding), page_size())?;
-            let most = round_up(most, page_size())?.max(least);
+            let least = round_up(least.saturating_add(padding), device.unit())?;
+            let most = round_up(most, device.unit())?.max(least);
             Charge::take(
                 device,
                 Demand {
@@ -156,7 +156,7 @@ impl Shared {
         config: &Config,
         prepare: impl FnOnce(Job<'_>, &Hold) -> Result<Pin>,
     ) -> Result<(Hold, Pin)> {
-        let (options, mapping) = (self.pin_options(config), Mapping::anonymous(len, align)?);
+        let (options, mapping) = (self.pin_options(config), self.device.map(len, align)?);
         mapping.place(&options.placement(self.device, config));
         let job = Job::new(
             self.device,

@@ -10,9 +10,7 @@ use parking_lot::Mutex;
 use super::submit::Copies;
 use super::{Part, StreamFence};
 use crate::base::os::copy::{Move, SHARE, copy_all};
-use crate::base::os::mapping::Mapping;
 use crate::base::os::round_up;
-use crate::base::system::page_size;
 use crate::base::{Config, Policy, Result, Tag, config};
 use crate::driver::{Device, PerDevice};
 use crate::lifetime::{Fence, Kind};
@@ -115,9 +113,9 @@ impl Ring {
             .policy(policy)
             .tag(tag)
             .wipe_on_fork(true);
-        let most = round_up(config.staging as usize, page_size())?;
+        let most = round_up(config.staging as usize, device.unit())?;
         let demand = Demand {
-            least: LEAST_RING.next_multiple_of(page_size()),
+            least: LEAST_RING.next_multiple_of(device.unit()),
             most,
             shared: false,
             tag: Some(tag),
@@ -128,7 +126,7 @@ impl Ring {
         let len = charge
             .as_ref()
             .map_or(bytes_to_move.clamp(LEAST_RING, most), Charge::bytes);
-        let mapping = Mapping::anonymous(len, 1)?;
+        let mapping = device.map(len, 1)?;
         mapping.place(&options.placement(device, config));
         let job = Job::new(device, Kind::Own, mapping.range(), Source::Fresh, &options)?;
         job.charge.set(charge);

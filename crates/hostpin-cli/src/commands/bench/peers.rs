@@ -140,9 +140,10 @@ impl Pages {
     /// The driver's pin call.
     pub(super) fn pinned(mut self, device: &OpenDevice) -> Result<Pinned<'_>> {
         let (range, info) = (self.range()?, device.info());
-        let fits = info.max_registration.is_none_or(|max| range.len() <= max);
+        let fits = info.max_registration.is_none_or(|max| range.len() <= max)
+            && (range.start() | range.len()).is_multiple_of(info.alignment);
         if !fits || !info.capabilities.contains(Capabilities::REGISTER) {
-            let message = "the driver cannot register that much in one call";
+            let message = "the driver cannot register that range in one call";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         // SAFETY: the range is whole pages that nothing else has registered, and the result keeps

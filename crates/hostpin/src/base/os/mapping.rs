@@ -75,8 +75,14 @@ impl Mapping {
         Ok(Self::at(base, len))
     }
 
-    /// The first `len` bytes of a file, shared with everyone who maps it.
-    pub(crate) fn shared(file: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Self> {
+    /// The first `len` bytes of a file, shared with everyone who maps it. They start at a multiple
+    /// of `unit`, and private memory fills the rest of their last unit.
+    pub(crate) fn shared(
+        file: BorrowedFd<'_>,
+        len: usize,
+        writable: bool,
+        unit: usize,
+    ) -> Result<Self> {
         let len = round_up(len, page_size())?;
         check_address_space(len)?;
         let protection = if writable {
@@ -84,6 +90,14 @@ impl Mapping {
         } else {
             ProtFlags::READ
         };
+        if unit > page_size() {
+            let whole = Self::anonymous(round_up(len, unit)?, unit)?;
+            let (start, flags) = (whole.0.as_ptr().cast(), MapFlags::SHARED | MapFlags::FIXED);
+            // SAFETY: the file replaces only pages that were mapped just now, and are unused.
+            unsafe { mm::mmap(start, len, protection, flags, file, 0) }
+                .map_err(|why| map_error(len, why))?;
+            return Ok(whole);
+        }
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let base = unsafe { mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, file, 0) }
             .map_err(|why| map_error(len, why))?;

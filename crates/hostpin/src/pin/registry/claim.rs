@@ -94,7 +94,7 @@ impl<'a> Claim<'a> {
             os::host_range(start, piece.range.len())?,
         );
         let segment = match &mut self.charge {
-            // SAFETY: the unit shares a page with the claimed range, so it is mapped as long.
+            // SAFETY: the unit lies in the claimed range's pages, so it is mapped as long.
             Some(charge) if piece.edge => unsafe {
                 Segment::share_edge(device, range, self.flags, charge)
             },

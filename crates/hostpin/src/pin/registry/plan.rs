@@ -10,8 +10,9 @@ const MAX_CHUNKS: usize = 1 << 20;
 /// What limits the pieces.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Rules {
+    /// The page size, or the driver's alignment where that is larger.
     pub(crate) page: usize,
-    /// The driver's alignment: a power of two, at most a page.
+    /// The driver's alignment: a power of two, at most `page`.
     pub(crate) alignment: usize,
     /// The driver's largest registration.
     pub(crate) max: Option<usize>,

@@ -1,6 +1,7 @@
 //! One registration as the driver sees it, and the count of those that neighbours share.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use accelerator_api::{Capabilities, ErrorKind, HostRange, RegisterFlags, Token, Traits};
@@ -14,6 +15,9 @@ use crate::lifetime;
 use crate::pin::budget::Charge;
 
 static STATS: PerDevice<Mutex<DriverStats>> = PerDevice::new();
+
+/// How many ranges are registered, or about to be.
+static LIVE: PerDevice<AtomicUsize> = PerDevice::new();
 
 /// The units of alignment that ranges cover in part, by address. Each is registered on its own, so
 /// that releasing one range leaves its neighbour pinned and the driver never sees an overlap.
@@ -73,8 +77,10 @@ impl Segment {
         flags: RegisterFlags,
     ) -> Result<Self> {
         counted(device, range.len(), || {
+            take_a_place(device)?;
             // SAFETY: the caller keeps the driver's conditions.
-            let token = device.call(|raw| unsafe { raw.register_host_memory(range, flags) })?;
+            let token = (device.call(|raw| unsafe { raw.register_host_memory(range, flags) }))
+                .inspect_err(|_| _ = live(device).fetch_sub(1, Relaxed))?;
             Ok(Self {
                 range,
                 token,
@@ -132,6 +138,7 @@ impl Segment {
         let mut stats = STATS.of_driver(self.device).lock();
         stats.unregister_seconds += started.elapsed().as_secs_f64();
         if result.is_ok() {
+            live(self.device).fetch_sub((self.origin == Origin::Registered).into(), Relaxed);
             stats.unregister_calls += 1;
             stats.registered.current -= self.range.len() as u64;
         } else {
@@ -139,6 +146,26 @@ impl Segment {
         }
         result
     }
+}
+
+/// A portable registration takes a place on every device of its driver.
+fn live(device: &Device) -> &'static AtomicUsize {
+    match device.has(Traits::PORTABLE) {
+        true => LIVE.of_driver(device),
+        false => LIVE.of(device),
+    }
+}
+
+/// Counts one more registration. Past the device's limit it fails as the driver would have.
+fn take_a_place(device: &Device) -> Result<()> {
+    let most = device.info().max_registration_count.unwrap_or(usize::MAX);
+    let one_more = |count| (count < most).then_some(count + 1);
+    let taken = live(device).fetch_update(Relaxed, Relaxed, one_more);
+    taken.map(drop).map_err(|_| {
+        let message = format!("{device} allows {most} registrations at once, and all are in use");
+        let error = accelerator_api::Error::new(ErrorKind::OutOfMemory, "");
+        error.with_message(message).into()
+    })
 }
 
 fn counted(device: &Device, len: usize, pin: impl FnOnce() -> Result<Segment>) -> Result<Segment> {

@@ -2,6 +2,7 @@
 
 mod backings;
 mod bad_input;
+mod facts;
 mod lifetimes;
 mod model;
 mod numa;
