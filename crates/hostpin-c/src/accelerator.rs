@@ -18,6 +18,7 @@ pub struct hostpin_accelerator {
     pub(crate) default_pool: OnceLock<&'static hostpin_pool>,
     driver: CString,
     product: CString,
+    pci_id: CString,
 }
 
 /// Whether memory is pinned, and by whom. It is never reported better than it is.
@@ -65,6 +66,10 @@ pub struct hostpin_accelerator_info {
     pub total_memory: u64,
     /// The most that could be pinned through it: the budget, or `RLIMIT_MEMLOCK` if that binds.
     pub pin_limit: u64,
+    /// What it offers, as the `ACCELERATOR_CAPABILITY_*` bits of `accelerator.h`.
+    pub capabilities: u64,
+    /// Its PCI address, such as `0000:3b:00.0`, or empty if that is not known.
+    pub pci_id: *const c_char,
 }
 
 // SAFETY: it begins with its size, and its fields are plain words.
@@ -104,6 +109,7 @@ fn handle_of(inner: Accelerator) -> *mut hostpin_accelerator {
             default_pool: OnceLock::new(),
             driver: CString::new(inner.driver()).unwrap_or_default(),
             product: CString::new(inner.info().name.as_str()).unwrap_or_default(),
+            pci_id: CString::new(inner.info().pci_id.as_deref().unwrap_or("")).unwrap_or_default(),
         }));
         opened.push(new);
         new
@@ -125,7 +131,8 @@ pub unsafe extern "C" fn hostpin_accelerator_auto(
     }
 }
 
-/// Opens the device called `NAME` or `NAME:NUMBER`, in any letter case. It never falls back.
+/// Opens the device called `NAME`, `NAME:NUMBER` or `NAME:PCI_ADDRESS`, in any letter case. It
+/// never falls back.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hostpin_accelerator_open(
     name: *const c_char,
@@ -155,6 +162,8 @@ pub unsafe extern "C" fn hostpin_accelerator_get_info(
             ordinal: accelerator.inner.ordinal().into(),
             total_memory: accelerator.inner.info().total_memory.unwrap_or(0),
             pin_limit: accelerator.inner.pin_limit()?,
+            capabilities: accelerator.inner.info().capabilities.bits(),
+            pci_id: accelerator.pci_id.as_ptr(),
         };
         // SAFETY: the crate's contract.
         unsafe { args::write(ours, info, "info") }

@@ -1,6 +1,9 @@
 /* Null pointers, bad values, structs of other ages, and text. */
 #include "rig.h"
 
+#include <accelerator.h>
+#include <stdio.h>
+
 #define NULL_IS_REFUSED(call) FAILS(call, INVALID_INPUT, "null")
 
 TEST(every_null_pointer_is_an_error) {
@@ -225,6 +228,19 @@ TEST(a_device_has_one_handle_and_states_its_facts) {
   OK(hostpin_accelerator_auto(&chosen));
   OK(hostpin_device_count(info.driver, &count));
   CHECK(named == gpu && chosen == gpu && count == 1);
+}
+
+TEST(a_device_tells_its_capabilities_and_is_found_by_its_address) {
+  hostpin_accelerator_info info = HOSTPIN_INIT(hostpin_accelerator_info);
+  hostpin_accelerator *found;
+  char name[64];
+  OK(hostpin_accelerator_get_info(gpu, &info));
+  CHECK(info.capabilities & ACCELERATOR_CAPABILITY_COPIES);
+  CHECK(!(info.capabilities & ACCELERATOR_CAPABILITY_QUERY) == !strcmp(info.driver, "supa"));
+  CHECK(!strcmp(info.pci_id, strcmp(info.driver, "host") ? "feed:3b:00.0" : ""));
+  snprintf(name, sizeof name, "%s:%s", info.driver, *info.pci_id ? info.pci_id : "0");
+  OK(hostpin_accelerator_open(name, &found));
+  CHECK(found == gpu);
 }
 
 TEST(the_table_reaches_the_same_library) {
