@@ -138,7 +138,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
 fn checker(sh: &Shell, profile: &str) -> Result<PathBuf> {
     cmd!(
         sh,
-        "cargo build -p accelerator-contract --example check_plugin --profile {profile}"
+        "cargo build -p accelerator-contract --example check_plugin --no-default-features --profile {profile}"
     )
     .run()?;
     let folder = profile.replace("dev", "debug");
@@ -157,7 +157,7 @@ fn broken_rules(name: &str, report: &Value) -> Vec<String> {
     broken.map(describe).collect()
 }
 
-/// Runs the default number of random programs for each seed. The checker is optimised, because
+/// Runs the random programs of each seed. The checker is optimised, because
 /// making the programs is otherwise most of the work.
 fn run_seeds(sh: &Shell, accelerators: &[Accelerator], seeds: u64) -> Result<()> {
     let checker = checker(sh, "release")?;
