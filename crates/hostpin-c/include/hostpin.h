@@ -60,6 +60,10 @@ typedef struct hostpin_accelerator_info {
   uint64_t total_memory;
   // The most that could be pinned through it: the budget, or `RLIMIT_MEMLOCK` if that binds.
   uint64_t pin_limit;
+  // What it offers, as the `ACCELERATOR_CAPABILITY_*` bits of `accelerator.h`.
+  uint64_t capabilities;
+  // Its PCI address, such as `0000:3b:00.0`, or empty if that is not known.
+  const char *pci_id;
 } hostpin_accelerator_info;
 
 // Told, on the pinning thread and every few MiB, how far the work has come. Returning `false`
@@ -581,7 +585,8 @@ extern "C" {
 // driver that works here.
 hostpin_status hostpin_accelerator_auto(struct hostpin_accelerator **accelerator);
 
-// Opens the device called `NAME` or `NAME:NUMBER`, in any letter case. It never falls back.
+// Opens the device called `NAME`, `NAME:NUMBER` or `NAME:PCI_ADDRESS`, in any letter case. It
+// never falls back.
 hostpin_status hostpin_accelerator_open(const char *name, struct hostpin_accelerator **accelerator);
 
 // Fills `info` with the facts about a device.

@@ -256,6 +256,15 @@ impl Record {
         drop(state);
     }
 
+    /// New holds on the freed blocks that it keeps.
+    pub(crate) fn blocks_around(&self) -> Vec<Hold> {
+        let state = self.state.lock();
+        let blocks = (state.contents.within.iter()).filter(|it| it.kind == Kind::Block);
+        let blocks: Vec<_> = blocks.map(|it| Arc::clone(it)).collect();
+        drop(state);
+        blocks.iter().filter_map(Record::wait_and_hold).collect()
+    }
+
     /// Opens it, and keeps the `handle` of a user who knows it only by its address.
     #[inline]
     pub(crate) fn deposit(&self, len: usize, writable: bool, handle: Owned) {

@@ -89,6 +89,10 @@ impl Pinned {
                 {
                     record.lie_within(hold);
                 }
+                // A block that was freed around an earlier range is known only through that range.
+                for block in outer.blocks_around() {
+                    record.lie_within(block);
+                }
             }
         }
         if let Pin::Pageable(cause) = &pin {

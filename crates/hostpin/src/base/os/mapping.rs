@@ -211,9 +211,11 @@ pub(crate) fn check_address_space(len: usize) -> Result<()> {
     Ok(())
 }
 
-/// Whether `count` new threads would have their stacks. One that gets only some of its memory aborts.
+/// Whether `count` new threads would have their stacks, and the 64 MiB of addresses that glibc
+/// reserves for each one's heap. A thread without the first aborts. One without the second takes it
+/// from the next range that is unmapped, which was given back to make room for something else.
 pub(crate) fn has_room_for_threads(count: usize) -> bool {
-    check_address_space(count.saturating_mul(3 << 20)).is_ok()
+    check_address_space(count.saturating_mul((3 + 64) << 20)).is_ok()
 }
 
 fn map_error(len: usize, why: rustix::io::Errno) -> Error {
