@@ -51,10 +51,12 @@ def remove_the_shims_fence(folder):
     """Makes install() use a copy of the shim that never keeps a block for a stream."""
     from hostpin.torch import _build, _install
 
-    source, fence = (_build.SHIM / "allocator.cpp").read_text(), "api_.keep_until_stream("
-    assert fence in source
+    source = (_build.SHIM / "allocator.cpp").read_text()
+    for fence in ("api_.keep_until_stream(", "api_.fence_at_free("):
+        assert fence in source
+        source = source.replace(fence, "[](auto...) { return HOSTPIN_OK; }(")
     broken = folder / "unfenced.cpp"
-    broken.write_text(source.replace(fence, "[](auto...) { return HOSTPIN_OK; }("))
+    broken.write_text(source)
     _install.load_shim = lambda: _build.load(broken)
 
 
