@@ -97,7 +97,7 @@ pub(crate) struct Bytes {
     /// Whatever uses the bytes after the call must keep this.
     pub(crate) foreign: Option<Kept<Foreign>>,
     /// hostpin's own memory needs keeping only until the core has found it by its address.
-    _ours: Option<Shared>,
+    pub(crate) ours: Option<Shared>,
 }
 
 impl Bytes {
@@ -108,7 +108,7 @@ impl Bytes {
             len,
             writable: true,
             foreign: Some(owner),
-            _ours: None,
+            ours: None,
         }
     }
 
@@ -123,7 +123,7 @@ impl Bytes {
                     len: memory.layout.extent,
                     writable: memory.writable,
                     foreign: None,
-                    _ours: Some(memory.handle.share(py)?),
+                    ours: Some(memory.handle.share(py)?),
                 }),
                 false => Err(gaps()),
             };

@@ -8,10 +8,11 @@
 //!   and are polled before each full collection so that this does not wait for another call.
 //! - A region and a ticket show their references while they are idle.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use hostpin::Fence;
+use hostpin::{Fence, bindings};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -51,10 +52,16 @@ pub(crate) fn poll_before_collections(fence: &Arc<impl Fence>) {
 
 /// Lets go of the Python objects that were kept for work that has ended.
 pub(crate) fn poll_fences(py: Python<'_>) {
+    thread_local!(static POLLING: Cell<bool> = const { Cell::new(false) });
+    // A fence may enter a vendor's library, which a forked child must not, or may call back here.
+    if bindings::is_forked() || POLLING.replace(true) {
+        return;
+    }
     let fences: Vec<_> = POLLED.lock().iter().filter_map(Weak::upgrade).collect();
     if !fences.is_empty() {
         released(py, || fences.into_iter().for_each(|it| _ = it.has_passed()));
     }
+    POLLING.set(false);
 }
 
 /// Keeps an object from withdrawing a reference that it has shown in the running collection.

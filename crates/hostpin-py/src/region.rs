@@ -160,8 +160,12 @@ impl Region {
         let collectable = owner.clone().filter(|it| it.can_be_in_a_cycle());
         let region = pin_with(py, options, |options| {
             let (start, len) = (bytes.start(), bytes.len);
-            let ours = owner.is_none().then(|| bindings::hold(bytes.address));
-            // SAFETY: one of the two keeps the bytes in place, and we make no slice of them.
+            // The core keeps its own memory around a registration, but not another's.
+            let ours = match bytes.ours.as_deref().map(|it| &**it) {
+                Some(Owner::Region(outer)) => Some(bindings::hold(outer)),
+                _ => None,
+            };
+            // SAFETY: the core or one of these keeps the bytes in place, and we make no slice.
             unsafe { accelerator.register_region(start, len, (owner, ours), options) }
         })?;
         let usage = Arc::new(Usage::of(&region));

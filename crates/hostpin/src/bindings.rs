@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub use accelerator_api::Direction;
 
 use crate::base::{Failed, PinState, Reason, Result, process};
-use crate::lifetime::{Fence, Hold, Kind, Record, index};
+use crate::lifetime::{Fence, Kind, Record, index};
 use crate::memory::Region;
 use crate::pin::registry::Entry;
 use crate::pool::{self, Buffer};
@@ -62,26 +62,18 @@ pub fn state_of_block(start: usize) -> PinState {
         .unwrap_or(PinState::Pageable(Reason::Policy))
 }
 
-/// Keeps every block and region around `address` until the result is dropped. In a forked child it
-/// keeps nothing.
-pub fn hold(address: usize) -> impl Send + Sync + 'static {
-    process::is_running().then(|| holds_around(address))
-}
-
-fn holds_around(address: usize) -> Vec<Hold> {
-    let found = index::at(address);
-    let keepable = found
-        .iter()
-        .filter(|it| !matches!(it.kind, Kind::Slab | Kind::Raw | Kind::Use));
-    keepable
-        .filter_map(|it| it.hold_if(|used| used.contains(&address)))
-        .collect()
+/// Keeps `region` until the result is dropped. In a forked child it keeps nothing.
+pub fn hold(region: &Region) -> impl Send + Sync + 'static + use<> {
+    process::is_running().then(|| region.pinned.record.clone())
 }
 
 /// Keeps every block and region around `address` until a fence has passed. If none of them is still
 /// its user's, this makes no fence, and gives `false`.
 pub fn keep_until<F: Fence>(address: usize, fence: impl FnOnce() -> F) -> bool {
-    let holds = holds_around(address);
+    let holds: Vec<_> = (index::at(address).iter())
+        .filter(|it| !matches!(it.kind, Kind::Slab | Kind::Raw | Kind::Use))
+        .filter_map(|it| it.hold_if(|used| used.contains(&address)))
+        .collect();
     let records: Vec<&Record> = holds.iter().map(|hold| &***hold).collect();
     let wanted = records.iter().any(|record| record.is_open());
     if wanted {

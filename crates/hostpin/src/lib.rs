@@ -23,8 +23,10 @@
 //! | Work with a framework's streams and memory | [`Accelerator::borrow_stream`], [`Accelerator::borrow_device`], [`Buffer::keep_until`] |
 //! | See and limit what is pinned | [`stats()`], [`trim`], [`Config`] |
 //!
-//! Safe code cannot cause a use after free or a race with a copy. A [`Transfer`] owns its buffers,
-//! and a call that fails gives them back in a [`Failed`].
+//! Safe code cannot cause a use after free, or see a slice change under a copy. A [`Transfer`] owns
+//! its buffers, and a call that fails gives them back in a [`Failed`]. A [`Region`] that downloads
+//! share is like memory that another process writes: it lends no slice, and copies that use the
+//! same bytes at once leave a mixture of them.
 
 mod base;
 #[doc(hidden)]

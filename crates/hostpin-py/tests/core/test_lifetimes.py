@@ -1,11 +1,13 @@
 """Memory stays while a copy or a fence needs it, whoever made those, and goes afterwards."""
 
+import gc
+
 import numpy as np
 import pytest
 
 import hostpin
 from hostpin import Accelerator
-from support import KIB, MIB, Sim, isolated, keep_until_through_capsule
+from support import KIB, MIB, Sim, in_forked_child, isolated, keep_until_through_capsule
 
 ENDS = {
     "the region": lambda gpu, region: region,
@@ -80,3 +82,53 @@ def test_a_region_keeps_the_memory_that_it_lies_in(policy):
         grows.clear()
     hostpin.trim()
     grows.clear()
+
+
+@pytest.mark.parametrize("kind", ["buffer", "region", "registered", "in a freed buffer"])
+@isolated("cuda")
+def test_registrations_of_one_memory_do_not_keep_each_other(kind):
+    gpu = Accelerator.auto()
+    memory = MEMORIES[kind](gpu) if kind in MEMORIES else gpu.register(gpu.alloc(MIB))
+    # A record that kept each of its siblings' holds would need 2 ** 40 of them.
+    for region in [gpu.register(memory) for _ in range(40)]:
+        region.close()
+
+
+@isolated()
+def test_a_region_whose_copy_was_waited_for_lets_its_owner_go_when_it_is_dropped():
+    gpu, owner = Accelerator.auto(), bytearray(KIB)
+    region = gpu.register(owner)
+    copy = gpu.stream().upload(region, gpu.alloc_device(KIB))
+    copy.wait()
+    del region, copy
+    owner.clear()
+
+
+@isolated()
+def test_a_forked_childs_collection_asks_no_fence():
+    buffer, asked = Accelerator.auto().alloc(KIB), []
+    buffer.keep_until(lambda: asked.append(1))
+
+    def collect():
+        asked.clear()
+        gc.collect()
+        assert not asked
+
+    assert in_forked_child(collect) == 0
+
+
+@isolated()
+def test_a_fence_that_closes_a_region_in_use_is_asked_once():
+    gpu, asked = Accelerator.auto(), []
+    region, buffer = gpu.region(KIB), gpu.alloc(KIB)
+    view = region.view()
+
+    def fence():
+        asked.append(view)
+        with pytest.raises(hostpin.InUseError):
+            region.close()
+        return True
+
+    buffer.keep_until(fence)
+    gc.collect()
+    assert len(asked) == 1

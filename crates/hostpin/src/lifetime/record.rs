@@ -250,7 +250,8 @@ impl Record {
     /// Keeps `outer` until this record has gone.
     pub(crate) fn lie_within(&self, outer: Hold) {
         let mut state = self.state.lock();
-        if self.holders.load(Ordering::Relaxed) > 0 {
+        let known = (state.contents.within.iter()).any(|it| Arc::ptr_eq(it, &outer));
+        if !known && self.holders.load(Ordering::Relaxed) > 0 {
             return state.contents.within.push(outer);
         }
         drop(state);

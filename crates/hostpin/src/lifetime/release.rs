@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::record::{Contents, Hold, Owned};
+use super::record::{Contents, Hold, Kind, Owned};
 use super::{fence, index};
 use crate::base::os::background::TimeLimit;
 use crate::base::os::size;
@@ -79,6 +79,11 @@ impl Hold {
             let (fences, hold) = (std::mem::take(&mut state.fences), self.pass_on());
             drop(state);
             fence::after(fences, || drop(hold));
+            // Its copies may have ended long ago, and its owner must not wait for another call. A
+            // block has no owner, and its pool sweeps when it wants one.
+            if record.kind != Kind::Block {
+                fence::sweep_briefly();
+            }
             return Ok((None, None));
         }
         let registration = record.registration.get();
@@ -92,9 +97,10 @@ impl Hold {
         let unregistered = match (&mut shares, registration) {
             (Some(shared), _) if manner == Manner::Alone => shared.give_up(Manner::Patiently),
             (Some(shared), _) => shared.give_up(manner),
-            // SAFETY: this is the last holder, every fence has passed, and nobody can get a hold.
             (None, Some(ours)) => {
-                (unsafe { ours.unregister() }.map(|()| (None, None))).map_err(|why| {
+                // SAFETY: this is the last holder, no fence is left, and nobody can get a hold.
+                let done = unsafe { ours.unregister() };
+                done.map(|()| (None, None)).map_err(|why| {
                     Stop::Failed(why.context(format_args!("cannot unregister {record:?}")))
                 })
             }

@@ -1,7 +1,8 @@
 //! How safe code reaches a region's bytes.
 //!
 //! A slice promises that nobody else writes. That holds only for private memory that no kernel
-//! addresses and no download shares, so any other region is read and written by copying.
+//! addresses and no download shares, so any other region is read and written by copying. Such a
+//! copy makes no reference, and hostpin never acts on the bytes, which others may be changing.
 
 use std::{ptr, slice};
 

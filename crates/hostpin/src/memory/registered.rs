@@ -118,8 +118,8 @@ pub(super) fn pin_in_place<O: Owner>(
     let job = |range| Job::new(device, kind, range, Source::existing(range)?, options);
     let pinned = match (len > 0).then(|| host_range(start, len).and_then(job)) {
         None => Pinned::empty(kind, device, start, Box::new(elements)),
-        // SAFETY: a vector's elements stay where they are until it is changed or dropped.
         Some(Ok(job)) => {
+            // SAFETY: a vector's elements stay where they are until it is changed or dropped.
             unsafe { Pinned::new(&job, Box::new(elements)) }.map_err(|failed| failed.map(unbox))?
         }
         Some(Err(error)) => return Err(Failed::new(error, O::from_vec(elements))),

@@ -3,6 +3,7 @@
 //! Each of a few threads sleeps in the driver on one event, which wakes a future at once. When all
 //! are taken, one more thread polls the rest, asking only for the first event of each stream.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock};
 use std::task::Waker;
 use std::time::Duration;
@@ -18,6 +19,8 @@ const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 static SLEEPERS: LazyLock<[Background; 4]> = LazyLock::new(Default::default);
 static POLLER: LazyLock<(Background, Waitlist)> = LazyLock::new(Default::default);
+/// A job that has yet to begin will see every waiter, so one is enough.
+static POLL_IS_QUEUED: AtomicBool = AtomicBool::new(false);
 
 /// An event that a future waits for.
 pub(super) struct Awaited {
@@ -47,12 +50,15 @@ impl Awaited {
         {
             let (thread, list) = &*POLLER;
             list.add(vec![awaited.clone()], Box::new(move || polled.wake()));
-            thread.run(|| {
-                while !list.is_empty() && process::is_running() {
-                    std::thread::sleep(POLL_INTERVAL);
-                    list.sweep(usize::MAX);
-                }
-            });
+            if !POLL_IS_QUEUED.swap(true, SeqCst) {
+                thread.run(|| {
+                    POLL_IS_QUEUED.swap(false, SeqCst);
+                    while !list.is_empty() && process::is_running() {
+                        std::thread::sleep(POLL_INTERVAL);
+                        list.sweep(usize::MAX);
+                    }
+                });
+            }
         }
         awaited
     }

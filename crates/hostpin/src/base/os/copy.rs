@@ -20,7 +20,8 @@ pub(crate) struct Move {
 ///
 /// # Safety
 ///
-/// Every source is readable and every destination writable, and no destination overlaps anything.
+/// Every source is readable and every destination writable. No destination overlaps another end of
+/// these moves, or a live reference.
 pub(crate) unsafe fn copy_all(moves: &[Move], threads: usize) {
     let total: usize = moves.iter().map(|one| one.len).sum();
     let shares = total.div_ceil(SHARE).max(1);

@@ -1,5 +1,6 @@
 //! A range that is being registered, piece by piece.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use accelerator_api::{HostRange, RegisterFlags};
@@ -7,10 +8,18 @@ use accelerator_api::{HostRange, RegisterFlags};
 use super::plan::{Piece, Plan};
 use super::segment::Segment;
 use super::{Entry, Found};
+use crate::base::sync::per_thread;
 use crate::base::{Error, ErrorKind, Result, os, process};
 use crate::driver::Device;
-use crate::lifetime::{Hold, Kind, Registration};
+use crate::lifetime::{Hold, Kind, Record, Registration};
 use crate::pin::budget::Charge;
+
+per_thread!(static CLAIMED: RefCell<Vec<*const Record>> = const { RefCell::new(Vec::new()) });
+
+/// Whether this thread is registering `record`. A callback that waited for it would wait for ever.
+pub(super) fn is_this_threads(record: &Record) -> bool {
+    (CLAIMED.try_with(|it| it.borrow().contains(&(record as _)))).is_ok_and(|found| found)
+}
 
 /// The sole right to register a record's range. Dropping it unfinished undoes what it has done.
 pub(crate) struct Claim<'a> {
@@ -26,6 +35,7 @@ pub(crate) struct Claim<'a> {
 impl<'a> Claim<'a> {
     pub(super) fn new(record: &'a Hold, range: HostRange, flags: RegisterFlags) -> Self {
         record.begin_registering();
+        let _ = CLAIMED.try_with(|it| it.borrow_mut().push(&***record));
         Self {
             record,
             range,
@@ -116,6 +126,7 @@ impl Drop for Claim<'_> {
         if process::is_forked() {
             return;
         }
+        let _ = CLAIMED.try_with(|it| it.borrow_mut().pop());
         let (device, finished) = (self.record.device, self.chunks.is_some());
         let entry = Entry {
             range: self.range,

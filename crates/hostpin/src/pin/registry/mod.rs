@@ -44,6 +44,10 @@ pub(crate) fn find(record: &Hold, range: HostRange, flags: RegisterFlags) -> Res
             return Ok(Found::Free(Claim::new(record, range, flags)));
         };
         drop(turn);
+        if claim::is_this_threads(&other) {
+            let message = format!("{range} overlaps {other:?}, which this thread is registering");
+            return Err(Error::new(ErrorKind::InUse, message));
+        }
         if let Some(hold) = other.wait_and_hold()
             && let Some(entry) = Entry::of(&other)
         {

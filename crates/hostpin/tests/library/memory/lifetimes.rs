@@ -189,6 +189,25 @@ fn fences_and_owners_may_call_back_into_hostpin() {
 }
 
 #[test]
+fn a_progress_callback_that_registers_the_same_bytes_is_refused() {
+    setup().on_host(|rig| {
+        let (start, gpu) = (Raw::new(rig.gpu, MIB).start, rig.gpu);
+        let calls = Arc::new(AtomicUsize::new(0));
+        let counted = calls.clone();
+        let options = required().progress(move |_| {
+            // SAFETY: the memory is never unmapped.
+            let inner = unsafe { gpu.register_region(at(start), KIB, (), &required()) };
+            refused(inner, ErrorKind::InUse, &["this thread is registering"]);
+            counted.fetch_add(1, SeqCst);
+            std::ops::ControlFlow::Continue(())
+        });
+        // SAFETY: as above.
+        unsafe { gpu.register_region(at(start), MIB, (), &options) }.unwrap();
+        assert!(calls.load(SeqCst) > 0);
+    });
+}
+
+#[test]
 fn a_trims_time_limit_covers_all_its_releases_together() {
     setup().on(Vendor::Rocm, |rig| {
         let regions: Vec<_> = (0..200).map(|_| rig.region(KIB)).collect();
@@ -197,7 +216,7 @@ fn a_trims_time_limit_covers_all_its_releases_together() {
         drop(regions);
         hostpin::trim().unwrap();
         assert!(rig.sim().registered_count() > 100);
-        rig.sim().delay("unregister", Duration::ZERO);
+        rig.sim().clear_faults();
     });
 }
 
