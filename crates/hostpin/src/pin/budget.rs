@@ -50,6 +50,8 @@ struct BudgetTotals {
     charged: u64,
     /// What counts against `RLIMIT_MEMLOCK`.
     locked: u64,
+    /// `RLIMIT_MEMLOCK` when it was last read.
+    memlock: Option<u64>,
     /// Memory outside the pools, which count their own tags.
     by_tag: BTreeMap<Tag, u64>,
 }
@@ -58,8 +60,22 @@ static TOTALS: Mutex<BudgetTotals> = Mutex::new(BudgetTotals {
     pinned: Gauge::ZERO,
     charged: 0,
     locked: 0,
+    memlock: Some(0),
     by_tag: BTreeMap::new(),
 });
+
+impl BudgetTotals {
+    /// `RLIMIT_MEMLOCK`. A small range that fitted under the last reading is spared the system
+    /// call: if the limit has been lowered since, the driver refuses it and names the limit.
+    fn memlock_for(&mut self, demand: Demand) -> Option<u64> {
+        const SMALL: usize = 256 << 10;
+        let fits = |limit| self.locked + demand.most as u64 <= limit;
+        if demand.most > SMALL || demand.tag.is_none() || !self.memlock.is_none_or(fits) {
+            self.memlock = system::memlock_limit();
+        }
+        self.memlock
+    }
+}
 
 impl Share {
     /// The share of one of `ranks` ranks under `config`.
@@ -143,11 +159,11 @@ impl Charge {
 
     fn take_from(share: &Share, device: &Device, demand: Demand) -> Result<Self> {
         let locks = device.has(Traits::MEMLOCK_APPLIES);
-        let memlock = locks.then(system::memlock_limit).flatten();
         let divisor = if demand.shared { share.ranks.into() } else { 1 };
         let least = demand.least as u64;
 
         let mut totals = TOTALS.lock();
+        let memlock = locks.then(|| totals.memlock_for(demand)).flatten();
         let share_room = share
             .bytes
             .saturating_sub(totals.charged)

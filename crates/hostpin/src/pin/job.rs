@@ -184,7 +184,9 @@ impl<'a> Job<'a> {
             }
             (found, _) => found.exclusive()?,
         };
-        if matches!(self.source, Source::Existing(_)) && claim.is_foreign(&plan)? {
+        if let Source::Existing(nature) = self.source
+            && claim.is_foreign(&plan, nature.one_mapping)?
+        {
             if self.options.mapped {
                 let message = format!(
                     "someone else has pinned {}, so hostpin cannot map it",

@@ -13,6 +13,8 @@ use super::{between, pages_of};
 use crate::base::system::{page_size, resident_bytes};
 use crate::base::{Error, Result};
 
+const MAPS: &str = "/proc/self/maps";
+
 /// What holds for a range, over all the mappings that it touches.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Nature {
@@ -21,6 +23,17 @@ pub(crate) struct Nature {
     pub(crate) file: bool,
     /// All of it is mapped shared.
     pub(crate) shared: bool,
+    /// It lies in one mapping, so either all of it is locked or none.
+    pub(crate) one_mapping: bool,
+}
+
+impl Nature {
+    const PRIVATE: Self = Self {
+        writable: true,
+        file: false,
+        shared: false,
+        one_mapping: false,
+    };
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -33,7 +46,14 @@ struct Area {
 /// How many of the bytes in `range`'s pages are not in memory yet. Fails if any is not mapped.
 pub(crate) fn missing_bytes(range: HostRange) -> Result<usize> {
     let (start, len) = pages_of(range);
-    let mut resident = vec![0_u8; (len / page_size()).min(1 << 16)];
+    let (mut few, mut many) = ([0_u8; 64], Vec::new());
+    let resident = match len / page_size() {
+        ..=64 => &mut few[..],
+        pages => {
+            many.resize(pages.min(1 << 16), 0);
+            &mut many[..]
+        }
+    };
     let step = resident.len() * page_size();
     let mut missing = 0;
     for offset in (0..len).step_by(step) {
@@ -105,22 +125,24 @@ pub(crate) fn unlock_what_is_mapped(range: HostRange) -> bool {
 /// Fails if any of `range` is not mapped or not readable. Without `/proc` it is taken to be
 /// private and writable, and the driver has the last word.
 pub(crate) fn nature(range: HostRange) -> Result<Nature> {
-    let Ok(maps) = File::open("/proc/self/maps") else {
-        return Ok(Nature {
-            writable: true,
-            file: false,
-            shared: false,
-        });
-    };
-    let mut lines = BufReader::new(&maps).split(b'\n').map_while(Result::ok);
+    let mut lines = None;
     let mut all = Nature {
-        writable: true,
-        file: false,
         shared: true,
+        ..Nature::PRIVATE
     };
     let mut at = range.start();
     while at < range.end() {
-        let area = query(&maps, at).or_else(|| lines.find_map(|line| parse(&line, at)));
+        let mut area = query(at);
+        if area.is_none() {
+            let lines = match &mut lines {
+                Some(lines) => lines,
+                None => match File::open(MAPS) {
+                    Ok(maps) => lines.insert(BufReader::new(maps).split(b'\n')),
+                    Err(_) => return Ok(Nature::PRIVATE),
+                },
+            };
+            area = (lines.map_while(Result::ok)).find_map(|line| parse(&line, at));
+        }
         let area = area.ok_or_else(|| not_mapped(range))?;
         if !area.readable {
             return Err(Error::invalid(format!(
@@ -130,6 +152,7 @@ pub(crate) fn nature(range: HostRange) -> Result<Nature> {
         all.writable &= area.nature.writable;
         all.file |= area.nature.file;
         all.shared &= area.nature.shared;
+        all.one_mapping = at == range.start();
         at = area.end;
     }
     Ok(all)
@@ -137,7 +160,14 @@ pub(crate) fn nature(range: HostRange) -> Result<Nature> {
 
 /// Asks for one mapping, as Linux allows from 6.11. Reading them all takes a millisecond in a
 /// process that has loaded a framework.
-fn query(maps: &File, address: usize) -> Option<Area> {
+fn query(address: usize) -> Option<Area> {
+    // Opening the file costs more than all else that hostpin adds to a registration, so it stays
+    // open. It describes the process that opened it, but a forked child never gets this far.
+    static OPEN: OnceLock<File> = OnceLock::new();
+    let maps = OPEN.get().or_else(|| {
+        let maps = File::open(MAPS).ok()?;
+        Some(OPEN.get_or_init(|| maps))
+    })?;
     const PROCMAP_QUERY: u32 = 0xC068_6611;
     // The words of `struct procmap_query` that we use.
     let (size, wanted, end, flags, inode) = (0, 2, 4, 5, 8);
@@ -153,6 +183,7 @@ fn query(maps: &File, address: usize) -> Option<Area> {
             writable: query[flags] & 2 != 0,
             file: query[inode] != 0,
             shared: query[flags] & 8 != 0,
+            one_mapping: true,
         },
     })
 }
@@ -174,6 +205,7 @@ fn parse(line: &[u8], address: usize) -> Option<Area> {
             writable: mode.contains('w'),
             file: inode != "0",
             shared: mode.contains('s'),
+            one_mapping: true,
         },
     })
 }
@@ -193,6 +225,7 @@ mod tests {
             writable: false,
             file: true,
             shared: true,
+            one_mapping: true,
         };
         assert_eq!(
             parse(line, 0x7f00),
@@ -215,7 +248,8 @@ mod tests {
             Nature {
                 writable: true,
                 file: false,
-                shared: false
+                shared: false,
+                one_mapping: true,
             }
         );
         assert_eq!(
@@ -223,7 +257,8 @@ mod tests {
             Nature {
                 writable: false,
                 file: true,
-                shared: false
+                shared: false,
+                one_mapping: true,
             }
         );
     }

@@ -70,9 +70,10 @@ impl System {
 
 /// The bytes in a base page.
 pub(crate) fn page_size() -> usize {
+    static SIZE: OnceLock<usize> = OnceLock::new();
     // Not through rustix, whose own reading of the auxiliary vector crashes under valgrind.
     // SAFETY: `sysconf` takes no pointer.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+    *SIZE.get_or_init(|| unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize })
 }
 
 /// The bytes in a transparent huge page: a power of two, and a multiple of the base page.

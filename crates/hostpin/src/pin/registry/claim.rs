@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use accelerator_api::{HostRange, RegisterFlags};
+use accelerator_api::{HostRange, RegisterFlags, Traits};
 
 use super::plan::{Piece, Plan};
 use super::segment::Segment;
@@ -67,11 +67,18 @@ impl<'a> Claim<'a> {
     /// Whether someone else has pinned the whole range. It is an error if they have pinned a part.
     ///
     /// Some vendors accept an overlap and then lose track of it, so this is asked first.
-    pub(crate) fn is_foreign(&self, plan: &Plan) -> Result<bool> {
+    pub(crate) fn is_foreign(&self, plan: &Plan, one_mapping: bool) -> Result<bool> {
+        let device = self.record.device;
+        if let [only] = &plan.pieces[..]
+            && one_mapping
+            && device.has(Traits::LOCK_ONLY)
+        {
+            return Ok(super::is_foreign(device, only.range.start));
+        }
         let (mut theirs, mut whole, mut collides) = (0, true, false);
         for Piece { range, edge } in &plan.pieces {
             for address in [range.start, range.end - 1] {
-                let known = super::is_foreign(self.record.device, address);
+                let known = super::is_foreign(device, address);
                 theirs += usize::from(known);
                 whole &= known;
                 collides |= known && !edge;

@@ -54,7 +54,8 @@ pub(crate) fn plan(range: Range<usize>, rules: &Rules) -> Result<Plan> {
 
     let down = |address: usize| address & !(rules.alignment - 1);
     let up = |address: usize| address.next_multiple_of(rules.alignment);
-    let mut borders = vec![down(start), up(start), down(end), up(end)];
+    let mut borders = Vec::with_capacity(4 + asked.len());
+    borders.extend([down(start), up(start), down(end), up(end)]);
     borders.extend(asked.iter().map(|chunk| down(chunk.start)));
     borders.sort_unstable();
     borders.dedup();
