@@ -18,7 +18,7 @@ static QUEUES: LazyLock<Mutex<Queues>> = LazyLock::new(Mutex::default);
 /// A stream's thread has finished a piece of work.
 static PROGRESS: Condvar = Condvar::new();
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Transfer {
     pub from: usize,
     pub to: usize,
@@ -59,6 +59,31 @@ struct Stream {
     postponed_waits: Vec<Point>,
     batched_at_end: usize,
     end_by_thread: Vec<(ThreadId, usize)>,
+    last_copy: Option<Transfer>,
+}
+
+impl Stream {
+    /// Makes one of the mistakes of a driver that merges copies, and says whether `next` is done with.
+    fn merge(&mut self, next: Transfer) -> bool {
+        if self.last_copy.replace(next) == Some(next) && fault("repeated-copy-is-skipped") {
+            return true;
+        }
+        let mut queued = self.pending.iter_mut().rev();
+        let last = match fault("copies-join-across-waits") {
+            true => queued.find(|work| matches!(work, Work::Copy(_))),
+            false => queued.next(),
+        };
+        let Some(Work::Copy(last)) = last else {
+            return false;
+        };
+        // A small gap keeps the longer copy within its buffers, so nothing crashes.
+        let gap = next.from.wrapping_sub(last.from + last.len);
+        let joins = next.to == last.to + last.len
+            && ((fault("copies-join-across-waits") && gap == 0)
+                || (fault("copies-join-by-destination") && gap < 4096));
+        last.len += if joins { next.len } else { 0 };
+        joins
+    }
 }
 
 #[derive(Debug, Default)]
@@ -69,6 +94,8 @@ struct Queues {
     awaited_events: Vec<u64>,
     last_destroyed_event: Option<Point>,
     last_destroyed_stream: Option<u64>,
+    consumed_events: Vec<u64>,
+    record_counts: BTreeMap<u64, u16>,
 }
 
 type Guard = MutexGuard<'static, Queues>;
@@ -190,6 +217,9 @@ pub fn submit(stream: u64, transfers: &[Transfer], batched: bool) {
     if fault("full-queue-drops-copies") && !batched && queue.pending.len() >= 256 {
         return;
     }
+    if !batched && queue.merge(transfers[0]) {
+        return;
+    }
     let earlier = queue.batched_at_end;
     for &transfer in transfers {
         queues.push(stream, Work::Copy(transfer));
@@ -260,6 +290,17 @@ pub fn record(event: u64, stream: u64) {
     let mut queues = lock();
     let (_, end) = queues.end(stream);
     let mut point = (stream, end - queues.stream(stream).batched_at_end);
+    if fault("stream-count-wraps") {
+        point.1 = usize::from(point.1 as u16);
+    }
+    if fault("record-count-sticks") {
+        let count = queues.record_counts.entry(event).or_default();
+        if *count == u16::MAX {
+            return;
+        }
+        *count += 1;
+    }
+    queues.consumed_events.retain(|&other| other != event);
     match queues.events.get(&slot(event)).copied() {
         Some(_) if fault("event-keeps-first-record") => return,
         Some(old) if fault("pending-event-ignores-record") && queues.left_before(old) > 0 => return,
@@ -282,10 +323,28 @@ pub fn destroy_event(event: u64) {
 pub fn wait(stream: u64, event: u64) {
     let mut queues = lock();
     let point = queues.events[&slot(event)];
+    let is_own = point.0 == stream && fault("own-wait-locks-twice");
+    assert!(!is_own, "the stream is locked already");
+    if fault("wait-consumes-event") {
+        if queues.consumed_events.contains(&event) {
+            return;
+        }
+        queues.consumed_events.push(event);
+    }
+    if fault("wait-fires-event") {
+        queues.events.insert(event, (point.0, 0));
+    }
+    let is_orphan = queues.stream(point.0).destroyed;
     let queue = queues.stream(stream);
     let busy = !queue.pending.is_empty();
+    let queued = queue.pending.iter().rev();
+    let waits = queued
+        .take_while(|it| matches!(it, Work::WaitFor(_)))
+        .count();
     match queue.pending.back_mut() {
         _ if fault("wait-does-nothing") => {}
+        _ if fault("wait-skips-destroyed-streams") && is_orphan => {}
+        _ if fault("wait-list-holds-eight") && waits >= 8 => {}
         _ if fault("default-stream-ignores-waits") && stream == 0 => {}
         _ if fault("wait-holds-only-copies") => queue.postponed_waits.push(point),
         Some(Work::WaitFor(old)) if fault("second-wait-replaces-first") => *old = point,

@@ -1,9 +1,9 @@
 //! Lengths and counts that do not fit in 32 or 16 bits, at little cost in memory.
 //!
-//! Each check begins with a smaller case, which shows how much time and memory the large one will
+//! A check of a length begins with a smaller case, which shows how much time and memory the large one will
 //! take on this device. Only the bytes around a few landmarks are compared.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use accelerator_api::{Capabilities, Direction, RegisterFlags};
 
@@ -21,6 +21,7 @@ group! { huge:
     copy [COPIES] "One copy, or one entry of a batch, can be longer than 4 GiB.",
     registration [REGISTER] "One registration can be longer than 4 GiB, and all of it can be used.",
     batch [COPIES BATCH_COPIES] "A batch can have more than 65,536 entries.",
+    reuse [COPIES] "One stream can run more than 65,536 copies, and one event be recorded as often.",
 }
 
 const LONG: usize = 66 * MIB;
@@ -172,4 +173,23 @@ fn many_entries(rig: &Rig, count: usize) -> Verdict {
 fn batch(rig: &Rig) -> Verdict {
     timed(64, || many_entries(rig, 1100))?;
     many_entries(rig, 66_000).map_err(Stop::excuse_shortage)
+}
+
+/// Takes a driver's counters and rings past their ends, with little work queued at any time.
+fn reuse(rig: &Rig) -> Verdict {
+    const ROUND: usize = 100;
+    let (stream, event, memory) = (rig.stream()?, rig.event()?, rig.alloc_device(ROUND)?);
+    let (from, to) = (rig.pinned(ROUND)?, rig.pinned(ROUND)?);
+    for round in 0..660 {
+        restart_clock(Duration::ZERO);
+        rig.upload(stream, from.fill(round), memory)?;
+        for at in 0..ROUND {
+            rig.download(stream, memory.at(at), to.part(at, 1))?;
+            rig.record(event, stream)?;
+        }
+        rig.sleep_on(event)?;
+        let count = (round + 1) * ROUND;
+        to.holds_pattern(round, &format!("record {count} covers its downloads"))?;
+    }
+    Ok(())
 }

@@ -20,11 +20,11 @@ fn every_check_is_passed_by_a_sound_driver() {
     }
 }
 
-/// Runs all the checks but `huge::copy`, with one random program of each kind.
+/// Runs all the checks but the two slowest, with one random program of each kind.
 fn run_quickly(variant: &str) -> Report {
     let names = checks()
         .map(|check| check.name())
-        .filter(|&name| name != "huge::copy");
+        .filter(|&name| name != "huge::copy" && name != "huge::reuse");
     run_model(variant, names.fold(model().programs(14), Suite::filter))
 }
 
@@ -95,6 +95,7 @@ caught! {
     event_keeps_first_record: "order::recorded_again", "recorded again";
     wait_does_nothing: "order::across_streams", "the other stream's upload";
     wait_follows_event: "order::wait_outlives_event", "the other stream's upload";
+    repeated_copy_is_skipped: "order::across_streams", "the other stream's upload";
     destroy_drops_work: "order::destroyed_stream", "after destroy_stream";
     no_default_stream: "order::default_stream", "modelSync";
     always_capturing: "order::not_capturing", "is_capturing is true";
@@ -110,6 +111,9 @@ caught! {
     host_offset_cut_to_32_bits: "huge::registration", "an upload reads";
     registered_length_cut_to_32_bits: "huge::registration", "is_registered is true";
     batch_count_cut_to_16_bits: "huge::batch", "each of 66000 entries";
+    stream_count_wraps: "huge::reuse", "record 64900 covers";
+    record_count_sticks: "huge::reuse", "record 65600 covers";
+    own_wait_locks_twice: "model::programs", "locked already";
     stream_leaks_a_thread: "leaks::streams_and_events", "threads and open files";
 }
 

@@ -76,6 +76,12 @@ caught! {
     read_only_sticks
     read_mostly_goes_stale
     prefetch_moves_old_bytes
+    wait_consumes_event
+    wait_fires_event
+    wait_skips_destroyed_streams
+    wait_list_holds_eight
+    copies_join_across_waits
+    copies_join_by_destination
 }
 
 #[test]

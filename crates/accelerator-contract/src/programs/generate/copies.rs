@@ -38,7 +38,7 @@ impl Writer {
         len: usize,
     ) -> Option<Span> {
         let near = match previous {
-            Some(it) if self.chance(30) => Some(Span::of(it.buffer, it.end()..it.end() + len)),
+            Some(it) if self.chance(50) => Some(Span::of(it.buffer, it.end()..it.end() + len)),
             _ if self.chance(if on_host { 35 } else { 70 }) => {
                 let used = self.pick_recent(&self.in_use(on_host));
                 used.map(|used| Span {
@@ -93,16 +93,20 @@ impl Writer {
     }
 
     pub(super) fn copy(&mut self) -> Option<()> {
+        // A copy that carries on from the last one tempts a driver to merge the two.
+        let last = self.last_copy;
+        let last = last.filter(|it| self.streams.contains(&it.0) && self.chance(25));
         let (stream, stretches) = (self.any_stream()?, self.host_stretches());
         let unwritten = |it: &Span| self.model.buffers[&it.buffer].contents.is_empty();
         let direction = match self.windows.iter().all(unwritten) || self.chance(50) {
             true => Direction::Upload,
             false => Direction::Download,
         };
+        let (stream, direction) = last.map_or((stream, direction), |it| (it.0, it.1));
         let batched = self.claims(C::BATCH_COPIES) && self.chance(self.batches);
         let mut runs: Vec<Run> = Vec::new();
         for _ in 0..if batched { self.size(8) } else { 1 } {
-            let run = self.run(&stretches, runs.last().copied())?;
+            let run = self.run(&stretches, runs.last().copied().or(last.map(|it| it.2)))?;
             let (_, to) = run.ends(direction);
             if self.model.is_writable(to)
                 && !runs.iter().any(|it| it.ends(direction).1.overlaps(to))
@@ -126,6 +130,7 @@ impl Writer {
             true => self.stall(stream, 100, 64),
             false => self.stall(stream, if idle { 30 } else { 8 }, 16),
         }
+        self.last_copy = runs.last().map(|&run| (stream, direction, run));
         self.emit(Call::Copy {
             stream,
             direction,
@@ -141,7 +146,28 @@ impl Writer {
         self.chance(20).then(|| self.record(stream)).map(drop)
     }
 
-    fn plain_copy(&mut self, direction: Direction, host: Span, device: Span) {
+    /// Copies a run in two halves. Between them, the stream waits for another that writes where the
+    /// second half goes, so the halves cannot be merged.
+    pub(super) fn copy_around_a_wait(&mut self) -> Option<()> {
+        let (stream, other) = (self.any_stream()?, self.any_stream()?);
+        let (stretches, upload) = (self.host_stretches(), self.chance(50));
+        let run = self.run(&stretches, None).filter(|it| it.host.len > 1)?;
+        let len = run.host.len / 2;
+        let halves = |it: Span| [it.start, it.start + len].map(|start| Span { start, len, ..it });
+        let (host, device) = (halves(run.host), halves(run.device));
+        for (stream, from, to) in [(stream, 0, 0), (other, 0, 1), (stream, 1, 1)] {
+            let (direction, host, device) = match upload {
+                true => (Direction::Upload, host[from], device[to]),
+                false => (Direction::Download, host[to], device[from]),
+            };
+            self.clear(host, !upload, Some(stream))?;
+            self.clear(device, upload, Some(stream))?;
+            self.plain_copy(stream, direction, host, device);
+        }
+        Some(())
+    }
+
+    fn plain_copy(&mut self, stream: usize, direction: Direction, host: Span, device: Span) {
         let (pieces, by_address, batched) = (1, false, false);
         let runs = vec![Run {
             host,
@@ -150,7 +176,7 @@ impl Writer {
             by_address,
         }];
         self.emit(Call::Copy {
-            stream: SHARED_STREAM,
+            stream,
             direction,
             batched,
             runs,
@@ -164,7 +190,7 @@ impl Writer {
             && self.clear(window, true, None).is_some()
         {
             let source = self.allocate(Kind::Pageable, window.len);
-            self.plain_copy(Direction::Upload, source, window);
+            self.plain_copy(SHARED_STREAM, Direction::Upload, source, window);
             self.emit(Call::SynchronizeStream(SHARED_STREAM));
             self.emit(Call::Free(source.buffer));
         }
@@ -182,7 +208,8 @@ impl Writer {
             let contents = self.model.buffers[&whole.buffer].contents.iter();
             for range in RangeSet::from_iter(contents.map(|(range, _)| range.clone())) {
                 let host = self.allocate(Kind::Pageable, range.len());
-                self.plain_copy(Direction::Download, host, Span::of(whole.buffer, range));
+                let device = Span::of(whole.buffer, range);
+                self.plain_copy(SHARED_STREAM, Direction::Download, host, device);
                 self.emit(Call::SynchronizeStream(SHARED_STREAM));
             }
         }

@@ -9,14 +9,14 @@ mod copies;
 mod memory;
 mod order;
 
-use accelerator_api::{Capabilities as C, DeviceInfo};
+use accelerator_api::{Capabilities as C, DeviceInfo, Direction};
 use fastrand::Rng;
 
 use super::MOST_SCRIPTS;
 use super::model::Model;
 use super::noise::PERIOD;
 use super::run::Fixtures;
-use super::step::{Call, SHARED_STREAM, Span, Step};
+use super::step::{Call, Run, SHARED_STREAM, Span, Step};
 use crate::buffer::{KIB, MIB};
 use crate::rig::Rig;
 use crate::verdict::Verdict;
@@ -101,7 +101,8 @@ pub fn generate(limits: &Limits, seed: u64, number: u64) -> Vec<Vec<Step>> {
 type Phrase = fn(&mut Writer) -> Option<()>;
 
 /// Each phrase, with its weight and what the device must claim.
-const PHRASES: [(Phrase, usize, C); 17] = [
+const PHRASES: [(Phrase, usize, C); 18] = [
+    (Writer::copy_around_a_wait, 2, C::COPIES),
     (Writer::settle, 10, C::EVENTS),
     (Writer::query, 3, C::EVENTS),
     (Writer::record_anywhere, 3, C::EVENTS),
@@ -135,6 +136,8 @@ struct Writer {
     last_buffer: usize,
     last_stream: usize,
     last_event: usize,
+    /// The latest copy's stream and direction, and its last run.
+    last_copy: Option<(usize, Direction, Run)>,
     /// The length of a usual buffer.
     scale: usize,
     /// The chances, in percent, of pageable memory, of a batch and of a step on another thread.
@@ -166,6 +169,7 @@ impl Writer {
             last_buffer: 0,
             last_stream: SHARED_STREAM,
             last_event: 0,
+            last_copy: None,
             scale: scale.min(most),
             pageable: one_of([0, 0, 15, 60]),
             batches: match theme {

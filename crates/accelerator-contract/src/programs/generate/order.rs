@@ -3,11 +3,13 @@
 use accelerator_api::Capabilities as C;
 
 use super::{Theme, Writer};
-use crate::programs::model::Access;
+use crate::programs::model::{Access, Record};
 use crate::programs::step::{Call, DEFAULT_STREAM, SHARED_STREAM, STALLABLE, Span};
 
 /// A script adds no crowd of events beyond this many.
 const MOST_EVENTS: usize = 400;
+/// A row of needless waits is shorter than this.
+const MOST_WAITS: usize = 40;
 
 impl Writer {
     pub(super) fn add_first_streams(&mut self) {
@@ -87,7 +89,9 @@ impl Writer {
     fn wait_in(&mut self, stream: usize, access: Access) -> Option<()> {
         let (event, meddles) = (self.event_after(access)?, self.chance(40));
         self.stall(stream, if meddles { 60 } else { 5 }, 3);
+        self.wait_needlessly(stream, access);
         self.emit(Call::Wait { stream, event })?;
+        self.wait_needlessly(stream, access);
         if meddles {
             match self
                 .any_stream()
@@ -98,6 +102,23 @@ impl Writer {
             };
         }
         Some(())
+    }
+
+    /// Now and then gives `stream` a row of waits, none of which stands for `access`. The one that
+    /// does is then among many.
+    fn wait_needlessly(&mut self, stream: usize, access: Access) {
+        if !self.chance(8) {
+            return;
+        }
+        let is_needless = |it: &Record| !it.clock.includes(&access);
+        let events = (self.model.events.iter())
+            .filter(|(_, record)| record.as_ref().is_some_and(is_needless));
+        let events: Vec<_> = events.map(|(&event, _)| event).collect();
+        for _ in 0..self.rng.usize(..MOST_WAITS) {
+            if let Some(event) = self.pick(&events) {
+                self.emit(Call::Wait { stream, event });
+            }
+        }
     }
 
     /// Puts what comes next in `stream`, or else on the host, after `access`.
