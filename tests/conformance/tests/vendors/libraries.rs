@@ -6,6 +6,7 @@ use accelerator_api::library::Library;
 use accelerator_api::{Error, ErrorKind};
 use hostpin_conformance::{declarations, load};
 use hostpin_testkit::{Isolated, Vendor, require};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::installed;
 
@@ -21,15 +22,19 @@ fn refusal(vendor: Vendor, file: PathBuf, check: impl FnOnce(Error)) {
             missing.retain(|symbol| !symbol.found);
             assert!(missing.is_empty(), "{missing:#?}");
 
-            let node = match vendor {
-                Vendor::Cuda => "/dev/nvidiactl",
+            let sign = match vendor {
+                Vendor::Cuda => "/proc/driver/nvidia",
                 Vendor::Rocm => "/dev/kfd",
                 _ => "/sys/class/drm/renderD128",
             };
             require(
-                !Path::new(node).exists(),
+                !Path::new(sign).exists(),
                 "a machine without the vendor's device",
             );
+            // Under root, NVIDIA's library would leave a device file in /dev, even with no GPU.
+            let mut sets = capabilities(None).unwrap();
+            sets.effective.remove(CapabilitySet::MKNOD);
+            set_capabilities(None, sets).unwrap();
             let why = load(vendor).unwrap_err();
             assert!(why.message().contains(file.to_str().unwrap()), "{why}");
             check(why);
