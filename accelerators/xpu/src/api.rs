@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr;
+use std::sync::Mutex;
 
 use accelerator_api::{Error, ErrorKind, Result};
 use accelerator_runtime::{Search, Symbols, function};
@@ -40,6 +41,8 @@ pub(crate) struct Gpu {
     pub device: Handle,
     /// Whether its driver has the extension that maps host memory.
     pub maps: bool,
+    /// The context that every opening of the device shares. It is never destroyed.
+    pub context: Mutex<Option<Handle>>,
 }
 
 /// The loader's functions, and the GPUs of all its drivers in the order in which it lists them.
@@ -137,6 +140,7 @@ impl LevelZero {
                     driver,
                     device,
                     maps,
+                    context: Mutex::default(),
                 });
             }
         }

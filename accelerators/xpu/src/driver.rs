@@ -1,6 +1,7 @@
 //! Registers host memory by mapping it into a device's page tables.
 
 use std::ptr;
+use std::sync::PoisonError;
 
 use accelerator_api::{
     Capabilities, DeviceInfo, Driver, Error, ErrorKind, HostRange, RegisterFlags, Result, Token,
@@ -76,9 +77,12 @@ unsafe impl Driver for Intel {
     }
 
     fn open(&self, ordinal: u32) -> Result<Handle> {
-        let &Gpu {
-            driver, mut device, ..
-        } = self.gpu(ordinal)?;
+        let gpu = self.gpu(ordinal)?;
+        let mut shared = gpu.context.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(context) = *shared {
+            return Ok(context);
+        }
+        let (driver, mut device) = (gpu.driver, gpu.device);
         let (desc, mut context) = (
             FlagsDesc::new(ZE_STRUCTURE_TYPE_CONTEXT_DESC),
             Handle::default(),
@@ -94,7 +98,7 @@ unsafe impl Driver for Intel {
                 &mut context
             )
         }?;
-        Ok(context)
+        Ok(*shared.insert(context))
     }
 
     unsafe fn register_host_memory(

@@ -68,6 +68,15 @@ fn memory_is_mapped_for_the_device_that_was_opened() {
 }
 
 #[test]
+fn opening_a_device_again_makes_no_second_context() {
+    on_level_zero("", |sim| {
+        let driver = load(Vendor::Xpu).unwrap();
+        let _opened = [0, 0].map(|ordinal| driver.open(ordinal).unwrap());
+        assert_eq!(sim.calls("context"), 1);
+    });
+}
+
+#[test]
 fn an_overlap_with_someone_elses_mapping_never_reaches_the_library() {
     on_level_zero("", |sim| {
         let (device, range, half) = (open(sim, 0), pages(), LEN / 2);
