@@ -1,7 +1,8 @@
 //! The state that a runtime API keeps for each thread, and shares with any framework in the process:
 //! the current device and the last error.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
+use std::fs;
 
 use accelerator_api::Result;
 
@@ -69,8 +70,8 @@ fn is_hostpins_thread() -> bool {
     let mut name = [0_u8; 16];
     // SAFETY: the kernel writes at most 16 bytes.
     unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
-    // The main thread has the program's name, which may begin in the same way.
-    // SAFETY: the call takes no pointer.
-    let id = unsafe { libc::syscall(libc::SYS_gettid) };
-    name.starts_with(b"hostpin-") && id != libc::c_long::from(std::process::id())
+    let name = CStr::from_bytes_until_nul(&name).map_or(&[][..], CStr::to_bytes);
+    // A thread that nobody named has the program's name, which may begin in the same way.
+    name.starts_with(b"hostpin-")
+        && fs::read("/proc/self/comm").is_ok_and(|program| program.trim_ascii_end() != name)
 }

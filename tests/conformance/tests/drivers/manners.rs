@@ -22,6 +22,18 @@ fn hostpins_own_threads_make_no_context_on_another_device() {
 }
 
 #[test]
+fn a_program_whose_name_begins_with_hostpin_keeps_its_threads_devices() {
+    on_each(&Vendor::ALL, "devices:3", |sim| {
+        for thread in ["self", "thread-self"] {
+            std::fs::write(format!("/proc/{thread}/comm"), "hostpin-demo").unwrap();
+        }
+        sim.use_device(2);
+        open(sim, 1);
+        assert_eq!(sim.current_device(), Some(2));
+    });
+}
+
+#[test]
 fn only_the_chosen_device_gets_a_context_and_a_new_thread_keeps_none() {
     on_each(&Vendor::ALL, "devices:2", |sim| {
         // SUPA cannot put a thread back on device 0 without making a context there.
