@@ -28,7 +28,8 @@ pub struct Table {
     /// The driver's [priority](accelerator_api::Driver::PRIORITY).
     pub priority: i32,
     /// Functions with other names: CUDA's name without its prefix, and the vendor's whole symbol.
-    /// An empty symbol means that the function is never called.
+    /// An empty symbol means that the function is never called. A name that the
+    /// [crate's page](crate) does not list keeps the driver from loading.
     pub renamed: &'static [(&'static str, &'static str)],
     /// The vendor's flags.
     pub flags: Flags,

@@ -48,6 +48,8 @@ pub struct Tabled<T> {
     version: VersionCall,
     copy: CopyCall,
     kinds_confirmed: AtomicBool,
+    /// A name in the table's `renamed` that is no function's.
+    misspelled: Option<&'static str>,
     described: PhantomData<fn() -> T>,
 }
 
@@ -139,10 +141,12 @@ unsafe impl<T: Described> Vendor for Tabled<T> {
 
     fn bind(symbols: &mut Symbols<'_>) -> Self {
         let table = T::table_for(symbols);
+        let mut unknown: Vec<_> = table.renamed.iter().map(|it| it.0).collect();
         macro_rules! find {
-            ($need:ident $name:literal) => {
+            ($need:ident $name:literal) => {{
+                unknown.retain(|name| *name != $name);
                 symbol(&table, $name).map_or(Function::NONE, |symbol| symbols.$need(symbol))
-            };
+            }};
         }
         // SAFETY: as for the implementation.
         unsafe {
@@ -172,9 +176,9 @@ unsafe impl<T: Described> Vendor for Tabled<T> {
                     destroy_event: find!(optional "EventDestroy"),
                     record_event: find!(optional "EventRecord"),
                     query_event: find!(optional "EventQuery"),
-                    synchronize_event: match Self::FLAGS.blocking_sync {
-                        0 => Function::NONE,
-                        _ => find!(optional "EventSynchronize"),
+                    synchronize_event: match find!(optional "EventSynchronize") {
+                        _ if Self::FLAGS.blocking_sync == 0 => Function::NONE,
+                        found => found,
                     },
                     is_capturing: find!(optional "StreamIsCapturing"),
                     exchange_capture_mode: find!(optional "ThreadExchangeStreamCaptureMode"),
@@ -193,6 +197,7 @@ unsafe impl<T: Described> Vendor for Tabled<T> {
                 },
                 table,
                 kinds_confirmed: AtomicBool::new(false),
+                misspelled: unknown.first().copied(),
                 described: PhantomData,
             }
         }
@@ -204,6 +209,12 @@ unsafe impl<T: Described> Vendor for Tabled<T> {
 
     // Vendors encode versions in their own ways, so it is shown and never compared.
     fn start(&mut self) -> Result<String> {
+        if let Some(name) = self.misspelled {
+            return Err(Error::new(ErrorKind::Unavailable, "").with_message(format!(
+                "the driver's table renames {name:?}, which is not a function that it calls; \
+                 write CUDA's name without its prefix, as in \"HostAlloc\""
+            )));
+        }
         let (name, mut version) = (self.table.name, 0);
         // SAFETY: `version` is writable.
         let told = unsafe { call!(self, self.version, &mut version) };

@@ -33,6 +33,16 @@ mod backwards {
     accelerator_runtime::export_runtime!(backwards, unsafe { BACKWARDS });
 }
 
+mod misspelled {
+    const MISSPELLED: super::Table = {
+        let mut table = super::ODD;
+        table.renamed = &[("cudaHostAlloc", "musaHostAlloc")];
+        table
+    };
+
+    accelerator_runtime::export_runtime!(misspelled, unsafe { MISSPELLED });
+}
+
 fn device_of(entry: accelerator_api::abi::Entry) -> OpenDevice {
     let plugin = unsafe { Plugin::from_entry("table", entry) }.unwrap();
     plugin.load().unwrap().open(0).unwrap()
@@ -86,6 +96,15 @@ fn wrong_copy_kinds_never_meet_a_callers_data() {
         unsafe { bench.device.copy(bench.stream, up, &op) }.unwrap_err();
         assert_eq!(sim.get("copies"), 0);
         bench.finish(sim);
+    });
+}
+
+#[test]
+fn a_table_that_renames_an_unknown_function_does_not_load() {
+    on_each(&[Vendor::Musa], "", |_| {
+        let plugin = unsafe { Plugin::from_entry("table", misspelled::entry) }.unwrap();
+        let why = plugin.load().unwrap_err();
+        assert!(why.message().contains("renames \"cudaHostAlloc\""), "{why}");
     });
 }
 
