@@ -19,6 +19,22 @@ pub(super) const PYTORCH: [&str; 8] = [
     "pinned_free_catch_all",
 ];
 
+/// The keys of PyTorch's device allocators, which [`read`] passes over whatever their values.
+const PYTORCH_DEVICE: [&str; 12] = [
+    "backend",
+    "expandable_segments",
+    "garbage_collection_threshold",
+    "graph_capture_record_stream_reuse",
+    "large_segment_size_mb",
+    "max_non_split_rounding_mb",
+    "max_split_size_mb",
+    "per_process_memory_fraction",
+    "release_lock_on_cudamalloc",
+    "release_lock_on_hipmalloc",
+    "roundup_power2_divisions",
+    "throw_on_cudamalloc_oom",
+];
+
 pub(super) fn set(config: &mut Config, key: &str, value: &Word) -> Result<()> {
     read(config, key, value).map_err(|error| {
         let key = key.escape_debug();
@@ -51,6 +67,7 @@ fn read(config: &mut Config, key: &str, value: &Word) -> Result<()> {
         "pinned_max_cached_size_mb" => config.max_cached = Some(mebibytes(text)?),
         "pinned_max_round_threshold_mb" => _ = mebibytes(text)?,
         "pinned_use_background_threads" | "pinned_free_catch_all" => _ = switch(text)?,
+        _ if PYTORCH_DEVICE.contains(&key) => {}
         _ => {
             let ours = values(config).map(|(key, _)| key).join(", ");
             let theirs = PYTORCH.join(", ");

@@ -5,6 +5,8 @@ use crate::base::Result;
 
 const LONGEST: usize = 32 << 10;
 const QUOTES: [char; 2] = ['"', '\''];
+/// The one key, PyTorch's, whose value may be a list in brackets. Elsewhere a bracket may begin a path.
+const TAKES_A_LIST: &str = "roundup_power2_divisions";
 
 /// A key or a value, without its quotes and the spaces around it.
 pub(super) struct Word {
@@ -37,10 +39,22 @@ pub(super) fn pairs(text: &str) -> Result<Vec<(String, Word)>> {
                 "{key:?} has no value; write key:value,key:value"
             )));
         };
-        let (value, after) = word(after, &[','])?;
-        pairs.push((key.text.to_ascii_lowercase(), value));
+        let key = key.text.to_ascii_lowercase();
+        let (value, after) = match key == TAKES_A_LIST && after.trim_start().starts_with('[') {
+            true => list(after)?,
+            false => word(after, &[','])?,
+        };
+        pairs.push((key, value));
         rest = after;
     }
+}
+
+/// Takes a list such as `[256:1,>:4]`, whose commas do not end it.
+fn list(text: &str) -> Result<(Word, &str)> {
+    let end = text.find(']').ok_or_else(|| invalid("a [ is not closed"))?;
+    let (text, rest) = text.split_at(end + 1);
+    let (text, quoted) = (text.to_owned(), false);
+    Ok((Word { text, quoted }, rest))
 }
 
 /// Takes one word, and leaves either nothing or text that begins with one of `ends`.

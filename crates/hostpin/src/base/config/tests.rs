@@ -86,12 +86,28 @@ fn pytorch_keys_map_onto_ours() {
 }
 
 #[test]
+fn the_device_keys_in_a_pasted_pytorch_string_are_passed_over() {
+    for theirs in [
+        "backend:cudaMallocAsync,expandable_segments:True",
+        "max_split_size_mb:128, garbage_collection_threshold:0.8",
+        "roundup_power2_divisions:4",
+        "roundup_power2_divisions: [256:1, 512:2, >:4] ,large_segment_size_mb:40",
+    ] {
+        let pasted = format!("{theirs},pinned_num_register_threads:8,{theirs}");
+        assert_eq!(parsed(&pasted), parsed("threads:8"), "{theirs}");
+    }
+    assert_eq!(parsed("trace:[a,threads:8").threads, Some(8));
+}
+
+#[test]
 fn a_bad_setting_names_its_cause_and_changes_nothing() {
     for (text, cause) in [
         (
             "budgte:1",
             "budgte: unknown setting; the keys are pin, budget,",
         ),
+        ("backend:native,pinned_threads:1", "pinned_threads: unknown"),
+        ("roundup_power2_divisions:[1:2,pin:never", "[ is not closed"),
         ("budget=1", "write key:value"),
         ("budget:-1", "budget: \"-1\" is not a size"),
         ("pin:maybe", "require, prefer or never"),
