@@ -37,7 +37,7 @@ impl Limits {
         Self {
             capacities: system.limits(),
             available: system.available(),
-            share: Share::of(settings, ranks),
+            share: Share::of(settings, ranks, chosen.map_or("", |it| &it.0.driver.name)),
             share_is_set: settings.budget.is_some(),
             memlock,
         }

@@ -12,7 +12,7 @@ use crate::base::os::background::Background;
 use crate::base::os::mapping::{Mapping, Nodes};
 use crate::base::os::round_up;
 use crate::base::process::vendor_call;
-use crate::base::system::{System, page_size};
+use crate::base::system::{MemoryPolicy, System, memory_policy, page_size};
 use crate::base::{Config, Error, ErrorKind, Numa, Result, config};
 
 const MOST_DEVICES: usize = 256;
@@ -172,7 +172,12 @@ impl Device {
     pub(crate) fn nodes(&self, numa: Numa, config: &Config) -> Nodes {
         match numa {
             Numa::Off => Nodes::Any,
-            Numa::Device => self.node.map_or(Nodes::Any, Nodes::Prefer),
+            // A policy on a mapping would override the one that the user gave the process.
+            Numa::Device => (self.node)
+                .filter(|&node| {
+                    memory_policy() == MemoryPolicy::Default && System::of(config).allows(node)
+                })
+                .map_or(Nodes::Any, Nodes::Prefer),
             Numa::Node(node) => Nodes::Prefer(node),
             Numa::Interleave => Nodes::Interleave(System::of(config).nodes()),
         }

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use accelerator_api::Traits;
 use parking_lot::Mutex;
@@ -13,10 +14,13 @@ use serde::Serialize;
 use crate::base::system::{self, System};
 use crate::base::{Config, Error, ErrorKind, Result, Tag, config, format_size};
 use crate::base::{Gauge, Shortfall};
-use crate::driver::Device;
+use crate::driver::{Device, opened_devices};
 
 /// The share of a node's capacity that its ranks may pin together, unless a budget is set.
 pub(crate) const DEFAULT_PERCENT: u64 = 75;
+
+/// The driver whose pinned memory the kernel's TTM limit caps.
+const UNDER_TTM: &str = "rocm";
 
 /// The budget.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -78,27 +82,29 @@ impl BudgetTotals {
 }
 
 impl Share {
-    /// The share of one of `ranks` ranks under `config`.
-    pub(crate) fn of(config: &Config, ranks: u32) -> Self {
-        let (bytes, source) = match (config.budget, System::of(config).capacity()) {
+    /// The share of one of `ranks` ranks under `config`, for the driver of that name.
+    pub(crate) fn of(config: &Config, ranks: u32, driver: &str) -> Self {
+        let system = System::of(config);
+        let of_memory = system.capacity().map(|capacity| {
+            let (source, whole) = (capacity.source, format_size(capacity.bytes));
+            let bytes = capacity.bytes / 100 * DEFAULT_PERCENT;
+            (bytes, format!("{DEFAULT_PERCENT}% of {source}, {whole}"))
+        });
+        let of_driver = (driver == UNDER_TTM).then(|| system.ttm_limit()).flatten();
+        let of_driver = of_driver.map(|it| {
+            (
+                it.bytes,
+                format!("{}, {}", it.source, format_size(it.bytes)),
+            )
+        });
+        let (bytes, source) = match (config.budget, of_memory.into_iter().chain(of_driver).min()) {
             (Some(bytes), _) => (bytes, "the budget setting".to_owned()),
             (None, None) => (u64::MAX, "no limit could be read".to_owned()),
-            (None, Some(capacity)) => {
-                let divided = if ranks > 1 {
-                    format!(", divided among {ranks} ranks")
-                } else {
-                    String::new()
-                };
-                let whole = format_size(capacity.bytes);
-                let source = format!(
-                    "{DEFAULT_PERCENT}% of {}, {whole}{divided}",
-                    capacity.source
-                );
-                (
-                    capacity.bytes / 100 * DEFAULT_PERCENT / u64::from(ranks),
-                    source,
-                )
-            }
+            (None, Some(whole)) if ranks == 1 => whole,
+            (None, Some((bytes, source))) => (
+                bytes / u64::from(ranks),
+                format!("{source}, divided among {ranks} ranks"),
+            ),
         };
         Self {
             bytes,
@@ -107,21 +113,34 @@ impl Share {
         }
     }
 
-    fn current() -> Result<Self> {
-        Self::read(false)
+    /// The share is read again when it is a second old, when the settings change, when no limit
+    /// could be read, and when it is asked for `afresh`.
+    fn read(driver: &str, afresh: bool) -> Result<Self> {
+        type Known = Option<(Arc<Config>, Instant, Share)>;
+        static KNOWN: [Mutex<Known>; 2] = [const { Mutex::new(None) }; 2];
+        let config = config::current()?;
+        let mut known = KNOWN[usize::from(driver == UNDER_TTM)].lock();
+        known.take_if(|(then, ..)| !Arc::ptr_eq(then, &config));
+        if let Some((_, when, share)) = &*known
+            && !afresh
+            && when.elapsed() < Duration::from_secs(1)
+        {
+            return Ok(share.clone());
+        }
+        let share = Self::of(&config, system::ranks(&config).0, driver);
+        if share.bytes == u64::MAX && config.budget.is_none() {
+            return Ok(known.as_ref().map_or(share, |(.., last)| last.clone()));
+        }
+        *known = Some((config, Instant::now(), share.clone()));
+        Ok(share)
     }
 
-    /// The share is kept until the settings change, or it is asked for `afresh`.
-    fn read(afresh: bool) -> Result<Self> {
-        static KNOWN: Mutex<Option<(Arc<Config>, Share)>> = Mutex::new(None);
-        let config = config::current()?;
-        let mut known = KNOWN.lock();
-        known.take_if(|(then, _)| afresh || !Arc::ptr_eq(then, &config));
-        let (_, share) = known.get_or_insert_with(|| {
-            let share = Self::of(&config, system::ranks(&config).0);
-            (config, share)
-        });
-        Ok(share.clone())
+    /// The tightest share among the drivers in use.
+    fn current() -> Result<Self> {
+        let under_ttm = opened_devices()
+            .iter()
+            .any(|it| it.driver.name == UNDER_TTM);
+        Self::read(if under_ttm { UNDER_TTM } else { "" }, false)
     }
 }
 
@@ -148,10 +167,10 @@ pub(crate) struct Charge {
 
 impl Charge {
     pub(crate) fn take(device: &Device, demand: Demand) -> Result<Self> {
-        match Self::take_from(&Share::current()?, device, demand) {
+        match Self::take_from(&Share::read(&device.driver.name, false)?, device, demand) {
             // A virtual machine's memory can be plugged in on demand, and a cgroup's limit raised.
             Err(error) if error.kind() == ErrorKind::OverBudget => {
-                Self::take_from(&Share::read(true)?, device, demand)
+                Self::take_from(&Share::read(&device.driver.name, true)?, device, demand)
             }
             taken => taken,
         }
@@ -275,12 +294,14 @@ pub(crate) fn limit_for(device: &Device) -> Result<u64> {
         .has(Traits::MEMLOCK_APPLIES)
         .then(system::memlock_limit)
         .flatten();
-    Ok(Share::current()?.bytes.min(memlock.unwrap_or(u64::MAX)))
+    Ok(Share::read(&device.driver.name, false)?
+        .bytes
+        .min(memlock.unwrap_or(u64::MAX)))
 }
 
 /// The most that the process may pin through any device.
 pub(crate) fn limit() -> u64 {
-    Share::current().map_or(u64::MAX, |share| share.bytes)
+    Share::read("", false).map_or(u64::MAX, |share| share.bytes)
 }
 
 pub(crate) fn by_tag() -> BTreeMap<Tag, u64> {

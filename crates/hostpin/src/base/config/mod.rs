@@ -164,7 +164,7 @@ impl fmt::Display for Config {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Default)]
 #[non_exhaustive]
 pub enum Numa {
-    /// The node nearest the device, where that is known.
+    /// The node nearest the device, where that is known and the process has no memory policy.
     #[default]
     Device,
     /// Wherever the process's own memory policy puts it.

@@ -222,7 +222,7 @@ fn map_error(len: usize, why: rustix::io::Errno) -> Error {
     let error = Error::os(format_args!("cannot map {}: mmap", size(len)), why);
     match why {
         rustix::io::Errno::NOMEM => error
-            .and("the address space, ulimit -v or vm.max_map_count is exhausted")
+            .and("the address space, ulimit -v or -d, vm.max_map_count or the commit limit is exhausted")
             .short_by(Shortfall::AtMost(len)),
         _ => error,
     }

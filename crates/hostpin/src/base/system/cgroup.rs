@@ -29,25 +29,32 @@ pub(super) struct Group {
 }
 
 impl System {
-    /// The process's own cgroup, then each parent that can be seen. Found once for each root.
+    /// The process's own cgroup, then each parent that can be seen. A process can be moved, so its
+    /// cgroup's name is read each time, and only the search of the mounts is remembered.
     pub(super) fn groups(&self) -> Arc<[Group]> {
-        static KNOWN: Mutex<Vec<(PathBuf, Arc<[Group]>)>> = Mutex::new(Vec::new());
-        let known = || KNOWN.lock();
-        if let Some((_, groups)) = known().iter().find(|(root, _)| *root == self.root) {
+        type Known = (PathBuf, String, Arc<[Group]>);
+        static KNOWN: Mutex<Option<Known>> = Mutex::new(None);
+        let listing = self.read("proc/self/cgroup");
+        // If it cannot be read now, as when descriptors have run out, the last answer stands.
+        if let Some((root, then, groups)) = &*KNOWN.lock()
+            && *root == self.root
+            && listing.as_ref().is_none_or(|now| now == then)
+        {
             return groups.clone();
         }
-        // A failed read is not remembered: the process may only have been out of descriptors.
-        let Some(groups) = self.find_groups().map(Arc::<[Group]>::from) else {
+        let (Some(listing), mounts) = (listing, self.read("proc/self/mountinfo")) else {
             return Arc::default();
         };
-        known().push((self.root.clone(), groups.clone()));
+        let groups = self.find_groups(&listing, mounts.as_deref().unwrap_or_default());
+        let groups = Arc::<[Group]>::from(groups.unwrap_or_default());
+        if mounts.is_some() {
+            *KNOWN.lock() = Some((self.root.clone(), listing, groups.clone()));
+        }
         groups
     }
 
-    fn find_groups(&self) -> Option<Vec<Group>> {
-        let listed = ProcessCGroups::from_buf_read(self.read("proc/self/cgroup")?.as_bytes())
-            .ok()?
-            .0;
+    fn find_groups(&self, listing: &str, mounts: &str) -> Option<Vec<Group>> {
+        let listed = ProcessCGroups::from_buf_read(listing.as_bytes()).ok()?.0;
         // In a hybrid layout the controller belongs to version 1 if that lists it.
         let first = listed
             .iter()
@@ -64,7 +71,7 @@ impl System {
             // The process is outside its cgroup namespace, so what is mounted does not hold it.
             return Some(Vec::new());
         }
-        let (top, point) = self.mount(version, own);
+        let (top, point) = Self::mount(mounts, version, own);
         let point = point.strip_prefix("/").unwrap_or(&point);
         let groups = own.ancestors().map_while(|name| {
             Some(Group {
@@ -78,8 +85,7 @@ impl System {
     }
 
     /// The highest mounted cgroup that holds `own`, and where it is mounted.
-    fn mount(&self, version: Version, own: &Path) -> (PathBuf, PathBuf) {
-        let table = self.read("proc/self/mountinfo").unwrap_or_default();
+    fn mount(table: &str, version: Version, own: &Path) -> (PathBuf, PathBuf) {
         let lines = table.lines().filter(|line| line.contains(" - cgroup"));
         let mounts = lines.filter_map(|line| MountInfo::from_line(line).ok());
         let mounts = mounts.filter(|mount| match version {

@@ -1,7 +1,7 @@
 //! How much memory the process may have in all, and how much more it can have now.
 
 use super::cgroup::{Group, Version};
-use super::{System, field};
+use super::{System, field, page_size};
 
 /// Version 1 writes "no limit" as the largest multiple of the page size below 2^63.
 const UNLIMITED: u64 = 1 << 62;
@@ -30,15 +30,65 @@ impl System {
         least(self.limits())
     }
 
-    /// The least of `MemAvailable` and the room in each limited cgroup, read afresh.
+    /// The least of [`rooms`](Self::rooms).
     pub(crate) fn available(&self) -> Option<Limit> {
-        let groups = self.groups();
-        let rooms = groups.iter().filter_map(|group| {
-            let mut limit = least(self.limits_of(group))?;
-            limit.bytes = limit.bytes.saturating_sub(self.unreclaimable(group));
-            Some(limit)
-        });
-        least(self.meminfo("MemAvailable").into_iter().chain(rooms))
+        least(self.rooms())
+    }
+
+    /// The room in the machine, in each limited cgroup, and on the NUMA nodes that the process is
+    /// confined to, read afresh. Swap is not room: a pinned page never goes there, and the kernel
+    /// lists the pages that a driver has pinned among those that could.
+    pub(crate) fn rooms(&self) -> Vec<Limit> {
+        let mut rooms = Vec::from_iter(self.meminfo("MemAvailable"));
+        let evictable = self.zfs_evictable().unwrap_or(0);
+        if let Some(machine) = rooms.first_mut().filter(|_| evictable > 0) {
+            machine.bytes = machine.bytes.saturating_add(evictable);
+            machine.source += " and ZFS's evictable cache";
+        }
+        rooms.extend(self.groups().iter().filter_map(|group| self.room_in(group)));
+        rooms.extend(self.confined_to().and_then(|nodes| {
+            let each = nodes.iter().map(|&node| self.available_on(node));
+            // ZFS does not say where its cache lies, so it may all be on these nodes.
+            let bytes = (each.collect::<Option<Vec<_>>>()?.into_iter())
+                .fold(evictable, u64::saturating_add);
+            let names = Vec::from_iter(nodes.iter().map(u32::to_string)).join(",");
+            let source = format!("NUMA node {names}, to which the process is confined");
+            Some(Limit { bytes, source })
+        }));
+        rooms
+    }
+
+    /// The most system memory that AMD's kernel driver keeps for its devices, if it is loaded.
+    pub(crate) fn ttm_limit(&self) -> Option<Limit> {
+        // AMD's own build of the driver brings a module of another name, and uses only that.
+        ["amdttm", "ttm"].into_iter().find_map(|module| {
+            let bytes = match self.number(format!("sys/module/{module}/parameters/pages_limit"))? {
+                0 => self.meminfo("MemTotal")?.bytes / 2,
+                pages => pages.saturating_mul(page_size() as u64),
+            };
+            let source = format!("{module}.pages_limit");
+            Some(Limit { bytes, source })
+        })
+    }
+
+    /// What ZFS gives up on demand, which `MemAvailable` leaves out: its clean data, down to the
+    /// least size of its cache.
+    fn zfs_evictable(&self) -> Option<u64> {
+        let text = self.read("proc/spl/kstat/zfs/arcstats")?;
+        // A row has a name, a type and a value.
+        let value = |name: &str| -> Option<u64> {
+            let mut rows = text.lines().map(str::split_whitespace);
+            rows.find_map(|mut row| (row.next()? == name).then(|| row.nth(1)?.parse().ok())?)
+        };
+        let above_least = value("size")?.saturating_sub(value("c_min")?);
+        let lists = [
+            "mru_evictable_data",
+            "mru_evictable_metadata",
+            "mfu_evictable_data",
+            "mfu_evictable_metadata",
+        ];
+        let clean = (lists.into_iter().filter_map(value)).reduce(u64::saturating_add);
+        Some(clean.unwrap_or(0).min(above_least))
     }
 
     fn meminfo(&self, key: &str) -> Option<Limit> {
@@ -77,19 +127,38 @@ impl System {
         limits.into_iter().flatten().collect()
     }
 
-    /// What the group uses, less its page cache. Shared memory and locked pages are on other lists.
-    fn unreclaimable(&self, group: &Group) -> u64 {
-        let (usage, cache) = match group.version {
+    /// The group's limit less what it uses, apart from the caches that the kernel would drop.
+    /// Shared memory and locked pages are not among those.
+    fn room_in(&self, group: &Group) -> Option<Limit> {
+        let mut limit = least(self.limits_of(group))?;
+        let (usage, caches): (_, &[_]) = match group.version {
             Version::One => (
                 "memory.usage_in_bytes",
-                ["total_active_file", "total_inactive_file"],
+                &["total_active_file", "total_inactive_file"],
             ),
-            Version::Two => ("memory.current", ["active_file", "inactive_file"]),
+            Version::Two => (
+                "memory.current",
+                &["active_file", "inactive_file", "slab_reclaimable"],
+            ),
         };
-        let usage = self.number(group.folder.join(usage)).unwrap_or(0);
         let statistics = self.statistics(group);
-        let cache = cache.into_iter().filter_map(|key| field(&statistics, key));
-        cache.fold(usage, u64::saturating_sub)
+        let number = |name| self.number(group.folder.join(name));
+        let room = |limit: u64, usage: Option<u64>| {
+            let caches = caches.iter().filter_map(|key| field(&statistics, key));
+            limit.saturating_sub(caches.fold(usage.unwrap_or(0), u64::saturating_sub))
+        };
+        limit.bytes = room(limit.bytes, number(usage));
+        // Version 1 also limits memory and swap together, and what is swapped out uses that up.
+        const WITH_SWAP: &str = "memory.memsw.limit_in_bytes";
+        let swapped = field(&statistics, "total_swap").is_some_and(|bytes| bytes > 0);
+        let with_swap = swapped
+            .then(|| number(WITH_SWAP))
+            .flatten()
+            .map(|both| Limit {
+                bytes: room(both, number("memory.memsw.usage_in_bytes")),
+                source: format!("cgroup {} {WITH_SWAP}", group.name.display()),
+            });
+        least([limit].into_iter().chain(with_swap))
     }
 
     fn statistics(&self, group: &Group) -> String {

@@ -7,6 +7,7 @@
 mod cgroup;
 mod limits;
 mod memlock;
+mod numa;
 mod pages;
 mod ranks;
 #[cfg(test)]
@@ -15,7 +16,7 @@ mod tests;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use crate::base::Config;
+use crate::base::{Config, Numa};
 
 #[allow(
     unused_imports,
@@ -24,17 +25,17 @@ use crate::base::Config;
 pub(crate) use self::{
     limits::Limit,
     memlock::{locked_bytes, memlock_limit},
+    numa::{MemoryPolicy, memory_policy},
     pages::{ExplicitHugePages, TransparentHugePages, huge_page_size, page_size},
     ranks::ranks,
 };
-
-/// The most NUMA nodes that Linux can be built for.
-const MOST_NODES: u32 = 1024;
 
 /// A machine, as its `proc` and `sys` describe it.
 #[derive(Debug, Clone)]
 pub(crate) struct System {
     root: PathBuf,
+    /// Whether the settings name nodes for new memory, which overrides the process's own policy.
+    places_memory: bool,
 }
 
 /// What the process seems to run in, and so where its limits are changed.
@@ -61,23 +62,17 @@ impl fmt::Display for Container {
 
 impl System {
     pub(crate) fn at(root: &Path) -> Self {
-        Self { root: root.into() }
+        Self {
+            root: root.into(),
+            places_memory: false,
+        }
     }
 
     pub(crate) fn of(config: &Config) -> Self {
-        Self::at(config.sysroot.as_deref().unwrap_or(Path::new("/")))
-    }
-
-    /// The NUMA nodes that have memory, in order. Empty if the kernel has no NUMA.
-    pub(crate) fn nodes(&self) -> Vec<u32> {
-        let list = self.read("sys/devices/system/node/has_memory");
-        let list = list.or_else(|| self.read("sys/devices/system/node/online"));
-        let span = |span: &str| {
-            let (first, last) = span.split_once('-').unwrap_or((span, span));
-            Some(first.parse().ok()?..=last.parse::<u32>().ok()?.min(MOST_NODES - 1))
-        };
-        let list = list.unwrap_or_default();
-        list.trim().split(',').filter_map(span).flatten().collect()
+        Self {
+            places_memory: matches!(config.numa, Numa::Node(_) | Numa::Interleave),
+            ..Self::at(config.sysroot.as_deref().unwrap_or(Path::new("/")))
+        }
     }
 
     /// The node of the device at a PCI address such as `0000:3b:00.0` or `00000000:3B:00.0`.

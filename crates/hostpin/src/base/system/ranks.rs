@@ -17,6 +17,9 @@ const VARIABLES: [&str; 8] = [
     "SLURM_NTASKS_PER_NODE",
 ];
 
+/// These describe the whole allocation, and are set outside its steps too.
+const OF_A_SLURM_JOB: [&str; 2] = ["SLURM_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE"];
+
 /// The node's ranks, and the setting or variable that gave the count. With neither, it is 1.
 pub(crate) fn ranks(config: &Config) -> (u32, Option<&'static str>) {
     match config.ranks {
@@ -26,8 +29,12 @@ pub(crate) fn ranks(config: &Config) -> (u32, Option<&'static str>) {
 }
 
 fn launched(variable: impl Fn(&str) -> Option<String>) -> (u32, Option<&'static str>) {
+    // In a batch script or `salloc`'s shell, Slurm's variables count the tasks that `srun` could
+    // start, and none has been started. Those two steps have no number, or one of the highest.
+    let step = variable("SLURM_STEP_ID").and_then(|step| step.trim().parse::<i32>().ok());
+    let is_a_task = step.is_some_and(|step| step >= 0) || variable("SLURM_JOB_ID").is_none();
     let found = VARIABLES.into_iter().find_map(|name| {
-        let text = variable(name)?;
+        let text = variable(name).filter(|_| is_a_task || !OF_A_SLURM_JOB.contains(&name))?;
         let ranks = if name.starts_with("SLURM") {
             let node = variable("SLURM_NODEID").and_then(|node| node.trim().parse().ok());
             on_node(&text, node)
@@ -95,6 +102,22 @@ mod tests {
                 "SLURM_TASKS_PER_NODE=2,5(x3),3",
                 5,
                 Some("SLURM_TASKS_PER_NODE"),
+            ),
+            ("SLURM_JOB_ID=7 SLURM_TASKS_PER_NODE=64", 1, None),
+            (
+                "SLURM_JOB_ID=7 SLURM_STEP_ID=4294967290 SLURM_NTASKS_PER_NODE=8",
+                1,
+                None,
+            ),
+            (
+                "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_TASKS_PER_NODE=2",
+                2,
+                Some("SLURM_TASKS_PER_NODE"),
+            ),
+            (
+                "SLURM_JOB_ID=7 SLURM_STEP_TASKS_PER_NODE=2 SLURM_TASKS_PER_NODE=8",
+                2,
+                Some("SLURM_STEP_TASKS_PER_NODE"),
             ),
             ("SLURM_TASKS_PER_NODE=4(x LOCAL_SIZE=4000000000", 1, None),
         ] {

@@ -132,6 +132,74 @@ fn a_hidden_version_1_parent_still_binds() {
 }
 
 #[test]
+fn zfs_gives_up_its_clean_data_down_to_its_least_size() {
+    for (least, clean, evictable) in [(1, 10, 10), (12, 10, 5), (20, 10, 0)] {
+        let rows = format!(
+            "name type data\nc_min 4 {least}\nsize 4 17\nmru_size 4 99\nmru_evictable_data 4 {}\n\
+             mfu_evictable_metadata 4 1\nmru_ghost_evictable_data 4 99\n",
+            clean - 1
+        );
+        let (_root, system) = tree(&[
+            ("proc/meminfo", "MemAvailable: 1 kB\n"),
+            ("proc/spl/kstat/zfs/arcstats", &rows),
+        ]);
+        assert_eq!(system.available().unwrap().bytes, 1024 + evictable);
+    }
+}
+
+#[test]
+fn a_cpuset_confines_the_process_to_its_nodes_memory() {
+    let node = "Node 1 MemTotal: 90 kB\nNode 1 MemFree:  4 kB\nNode 1 Active(anon): 50 kB\n\
+                Node 1 Inactive(file): 2 kB\nNode 1 SReclaimable: 1 kB\n";
+    for (allowed, bytes) in [("1", 7 << 10), ("0-1", 100 << 10)] {
+        let (_root, system) = tree(&[
+            ("proc/meminfo", "MemAvailable: 100 kB\n"),
+            (
+                "proc/self/status",
+                &format!("Mems_allowed_list:\t{allowed}\n"),
+            ),
+            ("sys/devices/system/node/has_memory", "0-1\n"),
+            ("sys/devices/system/node/node1/meminfo", node),
+        ]);
+        assert_eq!(system.available().unwrap().bytes, bytes);
+        assert_eq!(system.allows(0), allowed != "1");
+    }
+}
+
+#[test]
+fn a_process_that_is_moved_gets_its_new_cgroups_room_and_reclaimable_slab_is_room() {
+    let (root, system) = tree(&[
+        ("proc/self/cgroup", "0::/\n"),
+        ("proc/self/mountinfo", ""),
+        ("sys/fs/cgroup/job/memory.max", "900\n"),
+        ("sys/fs/cgroup/job/memory.current", "800\n"),
+        (
+            "sys/fs/cgroup/job/memory.stat",
+            "slab_reclaimable 50\nslab 70\n",
+        ),
+    ]);
+    assert_eq!(system.available(), None);
+    std::fs::write(root.path().join("proc/self/cgroup"), "0::/job\n").unwrap();
+    assert_eq!(system.available(), limit(150, "cgroup /job memory.max"));
+}
+
+#[test]
+fn what_a_version_1_cgroup_has_swapped_out_counts_against_its_joint_limit() {
+    let (_root, system) = tree(&[
+        ("proc/self/cgroup", "4:memory:/\n"),
+        ("sys/fs/cgroup/memory/memory.limit_in_bytes", "900\n"),
+        ("sys/fs/cgroup/memory/memory.usage_in_bytes", "100\n"),
+        ("sys/fs/cgroup/memory/memory.memsw.limit_in_bytes", "900\n"),
+        ("sys/fs/cgroup/memory/memory.memsw.usage_in_bytes", "700\n"),
+        ("sys/fs/cgroup/memory/memory.stat", "total_swap 600\n"),
+    ]);
+    assert_eq!(
+        system.available(),
+        limit(200, "cgroup / memory.memsw.limit_in_bytes")
+    );
+}
+
+#[test]
 fn missing_and_malformed_files_are_unknown_facts() {
     let (_root, system) = tree(&[
         (

@@ -51,6 +51,36 @@ fn a_parent_cgroups_limit_refuses_memory_before_a_page_is_touched() {
 }
 
 #[test]
+fn limits_that_could_not_be_read_at_first_bind_once_they_can() {
+    setup().on(Vendor::Cuda, |rig| {
+        let root = tempfile::tempdir().unwrap();
+        let meminfo = root.path().join("proc/meminfo");
+        enter_container(root.path(), usize::MAX, 0);
+        fs::remove_file(&meminfo).unwrap();
+        assert_eq!(rig.gpu.pin_limit(), Ok(u64::MAX));
+        fs::write(meminfo, "MemTotal: 400 kB\n").unwrap();
+        assert_eq!(rig.gpu.pin_limit(), Ok(300 << 10));
+    });
+}
+
+#[test]
+fn the_ttm_limit_caps_the_default_budget_on_rocm_alone() {
+    setup().on_each(&[Vendor::Rocm, Vendor::Cuda], |rig| {
+        let root = tempfile::tempdir().unwrap();
+        let folder = root.path().join("sys/module/ttm/parameters");
+        fs::create_dir_all(&folder).unwrap();
+        let pages = 8 * MIB / hostpin_testkit::page_size();
+        fs::write(folder.join("pages_limit"), format!("{pages}\n")).unwrap();
+        enter_container(root.path(), 64 * MIB, 0);
+        let region = rig.gpu.region(Backing::Anonymous(9 * MIB), &required());
+        match rig.gpu.driver() {
+            "rocm" => refused(region, ErrorKind::OverBudget, &["ttm.pages_limit, 8.0 MiB"]),
+            _ => assert_eq!(region.unwrap().state(), rig.pinned()),
+        }
+    });
+}
+
+#[test]
 fn four_ranks_that_each_want_too_much_stay_within_the_node_and_the_last_gets_its_share() {
     let node = 64 * MIB;
     let four = setup().env("LOCAL_WORLD_SIZE", "4");

@@ -51,6 +51,20 @@ fn memory_goes_to_the_devices_node_or_as_asked_or_a_note_says_that_it_did_not() 
 }
 
 #[test]
+fn the_devices_node_gives_way_to_the_policy_that_the_user_gave_the_process() {
+    two_sockets().on(Vendor::Cuda, |rig| {
+        let (call, first_node) = (libc::SYS_set_mempolicy, 1_u64);
+        // SAFETY: the kernel reads one word.
+        if unsafe { libc::syscall(call, libc::MPOL_BIND, &first_node, 64_usize) } != 0 {
+            return eprintln!("skipped: this process may not set a memory policy");
+        }
+        let mode = |numa| policy_of(&placed(rig, numa)).unwrap().0;
+        assert_eq!(mode(Numa::Device), libc::MPOL_DEFAULT);
+        assert_eq!(mode(Numa::Node(0)), libc::MPOL_PREFERRED);
+    });
+}
+
+#[test]
 fn a_container_that_forbids_placement_gets_pinned_memory_a_note_and_one_warning() {
     two_sockets().on(Vendor::Cuda, |rig| {
         make_fail(libc::SYS_mbind, None, libc::EPERM);
