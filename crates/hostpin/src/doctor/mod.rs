@@ -1,5 +1,8 @@
 //! What can be pinned here, by which driver, and what to change if that is not enough.
 //!
+//! The doctor reads the machine's facts with the same code that decides a real request, and then
+//! tries one, so its answer is what a job would get. No other part of the library depends on it.
+//!
 //! ```
 //! use hostpin::doctor::{Options, examine};
 //!

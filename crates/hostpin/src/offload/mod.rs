@@ -16,7 +16,12 @@
 //! # Ok(()) }
 //! ```
 //!
+//! An [`Engine`] has streams and a pool of its own, so its copies run beside the caller's work.
+//! Events order them after the kernel that wrote the data, and before the one that reads it. A
+//! [`Ticket`] stands for one buffer wherever it is, and owns the transfer that is moving it.
+//!
 //! A copy of the data is given up only when the copy that replaces it is known to have ended well.
+//! Nothing here releases memory: a ticket that is dropped drops its transfer, which does the rest.
 
 mod lane;
 mod memory;

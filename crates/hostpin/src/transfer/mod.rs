@@ -1,7 +1,7 @@
 //! Streams, events and copies.
 //!
-//! From the moment that a copy is given to the driver until its end is
-//! confirmed, something that we hold keeps both of its ends alive and out of safe code's reach.
+//! From the moment that a copy is given to the driver until its end is confirmed, something that we
+//! hold keeps both of its ends alive and out of safe code's reach.
 //!
 //! `submit` checks a copy, cuts it at the borders of the driver's registrations, and queues it.
 //! Memory that is not pinned goes through `staging`. The copy's end is then marked by a
