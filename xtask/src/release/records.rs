@@ -89,6 +89,10 @@ pub fn run(sh: &Shell, products: &Products, args: &Args) -> Result<()> {
         let observed = subject.observe(sh, products);
         for (name, now) in observed.with_context(|| format!("the {subject:?} records"))? {
             let (before, path) = (read(sh, &name)?, path(&name));
+            let now = match subject {
+                Subject::Rust => rust_api::spelled_as(&before, now, &name),
+                _ => now,
+            };
             if before == now {
                 continue;
             }

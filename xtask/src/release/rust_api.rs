@@ -1,5 +1,6 @@
 //! The public API of each published crate, an item on each line.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -28,6 +29,33 @@ pub fn facts(sh: &Shell) -> Result<Vec<(String, Facts)>> {
         }
     }
     Ok(records)
+}
+
+/// Gives each fact the spelling that it was `recorded` in. Outside `hostpin`'s own record, rustdoc
+/// names its types by the private modules that define them, and moving one there breaks nothing.
+pub fn spelled_as(recorded: &Facts, now: Facts, record: &str) -> Facts {
+    if record == "rust/hostpin" {
+        return now;
+    }
+    let known: HashMap<_, _> = recorded
+        .iter()
+        .map(|it| (without_modules(it), it))
+        .collect();
+    let respell = |fact: String| {
+        known
+            .get(&without_modules(&fact))
+            .map_or(fact, |&it| it.clone())
+    };
+    now.into_iter().map(respell).collect()
+}
+
+fn without_modules(fact: &str) -> String {
+    let in_modules = |it: char| it.is_ascii_lowercase() || it == '_' || it == ':';
+    let mut pieces = fact.split("hostpin::");
+    let first = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(first, |line, rest| {
+        line + "hostpin::" + rest.trim_start_matches(in_modules)
+    })
 }
 
 fn items(json: &Path) -> Result<Facts> {
