@@ -4,7 +4,10 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <hostpin.h>
 
+#include <chrono>
+#include <cstdint>
 #include <cstdlib>
+#include <random>
 #include <vector>
 
 namespace {
@@ -66,5 +69,32 @@ bool c_api_cycle(const size_t* sizes, size_t count, size_t rounds) {
     }
   }
   return true;
+}
+
+// Gives `fences` fences by address to regions chosen among `count`. Returns the nanoseconds for one,
+// or a negative number if a call failed.
+double c_api_fences(size_t count, size_t fences) {
+  const size_t len = 4096;
+  std::vector<char> memory((count + 1) * len);
+  char* start = memory.data() + -reinterpret_cast<uintptr_t>(memory.data()) % len;
+  std::vector<hostpin_region*> regions(count);
+  hostpin_accelerator* accelerator;
+  bool failed = hostpin_accelerator_auto(&accelerator) != HOSTPIN_OK;
+  for (size_t at = 0; at < count; at++) {
+    failed |= hostpin_region_register(accelerator, start + at * len, len, nullptr, nullptr, nullptr,
+                                      &regions[at]) != HOSTPIN_OK;
+  }
+  std::minstd_rand random;
+  auto has_passed = [](void*) { return true; };
+  auto began = std::chrono::steady_clock::now();
+  for (size_t turn = 0; turn < fences; turn++) {
+    char* address = start + random() % (count * len);
+    failed |= hostpin_keep_until(address, has_passed, nullptr, nullptr) != HOSTPIN_OK;
+  }
+  std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - began;
+  for (hostpin_region* region : regions) {
+    failed |= hostpin_region_close(region) != HOSTPIN_OK;
+  }
+  return failed ? -1 : time.count() / fences;
 }
 }

@@ -25,6 +25,11 @@ pub fn bench(sh: &Shell, args: &Args) -> Result<()> {
     );
     let (c_api, peer) = (out.join("libhostpin.so.1"), out.join("peer.so"));
     sh.copy_file(release.join("libhostpin_c.so"), &c_api)?;
+    let compile = cmd!(sh, "cc -O2 -pthread -I crates/hostpin-c/include");
+    (compile.arg("tests/benchmarks/first_pin.c").arg(&c_api))
+        .args(["-Wl,-rpath,$ORIGIN", "-o"])
+        .arg(out.join("first-pin"))
+        .run()?;
     cmd!(sh, "c++ -std=c++20 -O3 -DNDEBUG -shared -fPIC -fno-semantic-interposition tests/benchmarks/peer.cpp")
         .args(["-I", "crates/hostpin-c/include", "-isystem"])
         .args([pytorch.join("include"), c_api])

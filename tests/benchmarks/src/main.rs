@@ -1,6 +1,7 @@
 //! The pool beside PyTorch's `CachingHostAllocatorImpl`, in one run. `cargo xtask bench-pool` builds
 //! the peer and starts this.
 
+mod first_pin;
 mod peer;
 mod speed;
 mod waste;
@@ -14,7 +15,7 @@ use hostpin::Accelerator;
 #[derive(Debug, Parser)]
 #[command(bin_name = "cargo xtask bench-pool")]
 struct Args {
-    /// The library built from peer.cpp
+    /// The library built from peer.cpp, beside the program built from first_pin.c
     #[arg(long, hide = true)]
     peer: PathBuf,
     /// Run one part
@@ -28,6 +29,8 @@ struct Args {
 enum Part {
     Speed,
     Scale,
+    Fences,
+    FirstPin,
     Waste,
     Policy,
 }
@@ -46,6 +49,12 @@ fn main() -> Result<()> {
     }
     if wanted(Part::Scale) {
         speed::scale(gpu, &peer)?;
+    }
+    if wanted(Part::Fences) {
+        speed::fences(&peer);
+    }
+    if wanted(Part::FirstPin) {
+        first_pin::race(&args.peer.with_file_name("first-pin"))?;
     }
     if wanted(Part::Waste) {
         waste::traces(gpu, &peer, &args.traces)?;

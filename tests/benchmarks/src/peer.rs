@@ -16,6 +16,7 @@ pub struct Peer {
     peak_held: unsafe extern "C" fn(Handle) -> usize,
     cycle: unsafe extern "C" fn(Handle, *const usize, usize, usize),
     c_api_cycle: unsafe extern "C" fn(*const usize, usize, usize) -> bool,
+    c_api_fences: extern "C" fn(usize, usize) -> f64,
 }
 
 /// One of PyTorch's caches.
@@ -40,6 +41,7 @@ impl Peer {
                 peak_held: *library.get(b"peer_peak_held")?,
                 cycle: *library.get(b"peer_cycle")?,
                 c_api_cycle: *library.get(b"c_api_cycle")?,
+                c_api_fences: *library.get(b"c_api_fences")?,
             })
         }
     }
@@ -53,6 +55,13 @@ impl Peer {
         // SAFETY: the pointer and the count are a slice's.
         let done = unsafe { (self.c_api_cycle)(sizes.as_ptr(), sizes.len(), rounds) };
         assert!(done, "a call to the C API failed");
+    }
+
+    /// The nanoseconds for a fence by address, through the C API, among this many `regions`.
+    pub fn c_api_fence(&self, regions: usize) -> f64 {
+        let time = (self.c_api_fences)(regions, 200_000);
+        assert!(time > 0.0, "a call to the C API failed");
+        time
     }
 }
 

@@ -181,3 +181,11 @@ pub fn scale(gpu: Accelerator, peer: &Peer) -> Result<()> {
     }
     Ok(())
 }
+
+pub fn fences(peer: &Peer) {
+    let turns = (0..15).map(|_| [100, 10_000].map(|regions| peer.c_api_fence(regions)));
+    let [few, many] = turns.fold([f64::MAX; 2], |[a, b], [c, d]| [a.min(c), b.min(d)]);
+    println!("\nA fence by a random address, through the C API, at best");
+    let ratio = many / few;
+    println!("{few:.0} ns among 100 regions, {many:.0} ns among 10,000: {ratio:.2}×");
+}
