@@ -25,6 +25,7 @@ pub(crate) fn is_running() -> bool {
     PHASE.load(Ordering::Relaxed) == RUNNING
 }
 
+#[inline]
 pub(crate) fn is_forked() -> bool {
     PHASE.load(Ordering::Relaxed) == FORKED
 }

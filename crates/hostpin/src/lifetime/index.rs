@@ -32,9 +32,9 @@ static INDEX: RwLock<Index> = RwLock::new(Index {
 });
 
 per_thread! {
-    /// The blocks that this thread has used lately, by a hash of their start. A record found here
+    /// The blocks that this thread has asked for lately, by a hash of their start. A record found here
     /// may be stale, and says so itself. This spares most frees the index's lock.
-    static RECENT: RefCell<Vec<Option<Arc<Record>>>> = RefCell::new(vec![None; 1 << RECENT_BITS]);
+    static RECENT: RefCell<Vec<Option<Arc<Record>>>> = const { RefCell::new(Vec::new()) }
 }
 
 /// A record with no bytes is filed as if it had one, so that its start finds it.
@@ -43,9 +43,8 @@ fn class_of(record: &Record) -> usize {
 }
 
 /// Makes `record` findable until it is released, unless it is already.
-#[inline]
 pub(crate) fn insert(record: &Arc<Record>) {
-    if record.serial.load(Ordering::Relaxed) == 0 {
+    if !record.is_indexed() {
         let mut index = INDEX.write();
         index.serial += 1;
         let serial = index.serial;
@@ -82,33 +81,41 @@ pub(crate) fn at(address: usize) -> Vec<Arc<Record>> {
 }
 
 /// Gives the first answer that `ask` has for a block at `address`. It must not call a user's code.
-#[inline]
+#[inline(always)]
 pub(crate) fn ask_blocks<R>(address: usize, ask: impl Fn(&Arc<Record>) -> Option<R>) -> Option<R> {
-    let ask_recent =
-        |it: &mut Option<Arc<Record>>| ask(it.as_ref().filter(|it| it.start == address)?);
-    with_recent(address, ask_recent).or_else(|| {
-        let mut blocks = at(address).into_iter().filter(|it| it.kind == Kind::Block);
-        blocks.find_map(|block| ask(&block).inspect(|_| remember(&block)))
+    let ask_recent = |recent: &RefCell<Vec<Option<Arc<Record>>>>| {
+        let recent = recent.try_borrow().ok()?;
+        ask((recent.get(slot_of(address))?.as_ref()).filter(|it| it.start == address)?)
+    };
+    match RECENT.try_with(ask_recent) {
+        Ok(Some(answer)) => Some(answer),
+        _ => ask_all_blocks(address, ask),
+    }
+}
+
+#[inline(never)]
+fn ask_all_blocks<R>(address: usize, ask: impl Fn(&Arc<Record>) -> Option<R>) -> Option<R> {
+    let ask = |it: Arc<Record>| (it.kind == Kind::Block).then(|| Some((ask(&it)?, it)))?;
+    let (answer, block) = (newest_starting_at(address).and_then(ask))
+        .or_else(|| at(address).into_iter().find_map(ask))?;
+    // A thread that is ending remembers nothing.
+    let _ = RECENT.try_with(|recent| {
+        let (mut recent, slot) = (recent.borrow_mut(), slot_of(block.start));
+        recent.resize(1 << RECENT_BITS, None);
+        recent[slot] = Some(block);
+    });
+    Some(answer)
+}
+
+/// Most questions are about a block's start, and a block is the shortest record there.
+fn newest_starting_at(address: usize) -> Option<Arc<Record>> {
+    INDEX.read().classes.iter().find_map(|records| {
+        let (key, record) = records.range(..(address, u64::MAX)).next_back()?;
+        (key.0 == address).then(|| Arc::clone(record))
     })
 }
 
-/// Notes that this thread will probably ask for `block` soon.
 #[inline]
-pub(crate) fn remember(block: &Arc<Record>) {
-    with_recent(block.start, |recent| {
-        let known = recent.as_ref().is_some_and(|it| Arc::ptr_eq(it, block));
-        (!known).then(|| *recent = Some(Arc::clone(block)))
-    });
-}
-
-/// A thread that is ending remembers nothing.
-#[inline]
-fn with_recent<R>(
-    start: usize,
-    work: impl FnOnce(&mut Option<Arc<Record>>) -> Option<R>,
-) -> Option<R> {
-    let hash = (start as u64 >> 6).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - RECENT_BITS);
-    RECENT
-        .try_with(|recent| work(&mut recent.borrow_mut()[hash as usize]))
-        .ok()?
+fn slot_of(start: usize) -> usize {
+    ((start as u64 >> 6).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - RECENT_BITS)) as usize
 }

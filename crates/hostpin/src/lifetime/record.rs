@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::collections::HashSet;
 use std::fmt;
+use std::num::NonZeroUsize;
 use std::ops::{Deref, Range};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -67,6 +68,10 @@ pub struct Record {
     pub(super) registration: OnceLock<Box<dyn Registration>>,
     /// This changes only under the lock, and is read without it when a block is freed.
     pub(super) holders: AtomicUsize,
+    /// A handle that was deposited without the lock, or 0, and the length that it came with. Whoever
+    /// swaps it out has it: a free, which then knows that nobody else has seen the block, or
+    /// [`with_deposit`](Self::with_deposit). So a block that is only allocated and freed takes no lock.
+    deposit: (AtomicUsize, AtomicUsize),
     pub(super) state: Mutex<State>,
     /// This is signalled whenever the record stops being busy.
     pub(super) settled: Condvar,
@@ -90,6 +95,8 @@ pub(super) struct State {
     prune_at: usize,
     /// The user's handle, while the user knows the memory only by its address.
     handle: Option<Owned>,
+    /// The same for a block, whose handle is a number.
+    deposited: Option<NonZeroUsize>,
     /// The record whose registration this one shares.
     pub(super) shares: Option<Hold>,
     pub(super) contents: Contents,
@@ -135,6 +142,7 @@ impl Hold {
             serial: AtomicU64::new(0),
             registration: OnceLock::new(),
             holders: AtomicUsize::new(1),
+            deposit: (AtomicUsize::new(0), AtomicUsize::new(0)),
             state: Mutex::new(state),
             settled: Condvar::new(),
         });
@@ -214,17 +222,17 @@ impl Record {
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        self.state.lock().open
+        self.with_deposit().open
     }
 
     pub(crate) fn is_writable(&self) -> bool {
-        self.state.lock().writable
+        self.with_deposit().writable
     }
 
     /// How long it is, if it is open and `address` lies in it. An empty record has its start.
     #[inline]
     pub(crate) fn len_around(&self, address: usize) -> Option<usize> {
-        let state = self.state.lock();
+        let state = self.with_deposit();
         (state.open && address.wrapping_sub(self.start) < state.len.max(1)).then_some(state.len)
     }
 
@@ -233,7 +241,7 @@ impl Record {
         self: &Arc<Self>,
         wanted: impl FnOnce(Range<usize>) -> bool,
     ) -> Option<Hold> {
-        let state = self.state.lock();
+        let state = self.with_deposit();
         let used = self.start..self.start + state.len.max(state.open.into());
         (!used.is_empty() && wanted(used)).then(|| self.hold_locked(&state))?
     }
@@ -267,18 +275,54 @@ impl Record {
     }
 
     /// Opens it, and keeps the `handle` of a user who knows it only by its address.
-    #[inline]
-    pub(crate) fn deposit(&self, len: usize, writable: bool, handle: Owned) {
+    pub(crate) fn keep_handle(&self, len: usize, writable: bool, handle: Owned) {
         let mut state = self.state.lock();
         state.open(len, writable);
         state.handle = Some(handle);
     }
 
-    /// Takes the deposited handle back, if there is one, and [shuts](Self::shut) the record.
-    #[inline]
-    pub(crate) fn withdraw(&self) -> Option<(Owned, bool)> {
+    /// Takes the kept handle back, if there is one, and [shuts](Self::shut) the record.
+    pub(crate) fn take_handle(&self) -> Option<Owned> {
         let mut state = self.state.lock();
-        Some((state.handle.take()?, self.shut_locked(&mut state)))
+        (state.handle.take()).inspect(|_| _ = self.shut_locked(&mut state))
+    }
+
+    /// [`keep_handle`](Self::keep_handle) for a block, whose record is shut and unused.
+    #[inline]
+    pub(crate) fn deposit(&self, len: usize, handle: usize) {
+        self.deposit.1.store(len, Ordering::Relaxed);
+        self.deposit.0.store(handle, Ordering::Release);
+    }
+
+    /// [`take_handle`](Self::take_handle) for a block. It also says whether the block is in use.
+    #[inline]
+    pub(crate) fn withdraw(&self) -> Option<(usize, bool)> {
+        match self.deposit.0.swap(0, Ordering::Acquire) {
+            0 => self.withdraw_locked(),
+            handle => Some((handle, false)),
+        }
+    }
+
+    #[inline(never)]
+    fn withdraw_locked(&self) -> Option<(usize, bool)> {
+        let mut state = self.state.lock();
+        Some((state.deposited.take()?.get(), self.shut_locked(&mut state)))
+    }
+
+    /// Takes the lock, and moves a new deposit into the state.
+    fn with_deposit(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        if let Some(handle) = NonZeroUsize::new(self.deposit.0.swap(0, Ordering::Acquire)) {
+            state.open(self.deposit.1.load(Ordering::Relaxed), true);
+            state.deposited = Some(handle);
+        }
+        state
+    }
+
+    /// Whether addresses find it.
+    #[inline]
+    pub(crate) fn is_indexed(&self) -> bool {
+        self.serial.load(Ordering::Relaxed) != 0
     }
 
     /// Notes that its user has given it up, and says whether anything else still uses it.

@@ -64,7 +64,7 @@ impl Accelerator {
         let latest = found
             .iter()
             .rev()
-            .find_map(|record| record.withdraw()?.0.downcast::<Pinned>().ok());
+            .find_map(|record| record.take_handle()?.downcast::<Pinned>().ok());
         let mut pinned = latest.ok_or_else(|| {
             let message = format!("cannot unregister {start:p}: no registration begins there");
             Error::new(ErrorKind::NotRegistered, message)
@@ -79,5 +79,5 @@ impl Accelerator {
 
 /// Leaves the handle with its own record, where the start address finds it.
 fn deposit(pinned: Box<Pinned>) {
-    Arc::clone(&pinned.record).deposit(pinned.len(), pinned.is_writable(), pinned);
+    Arc::clone(&pinned.record).keep_handle(pinned.len(), pinned.is_writable(), pinned);
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::block::{Block, Home};
 use super::class::{GRANULE, LARGE_GRANULE, Size, capacity_for};
-use super::local::with_own_or_new;
+use super::local::{self, with_own_or_new};
 use super::slab::Role;
 use super::state::{Leaving, Search, State};
 use super::{AllocOptions, Shared, trace};
@@ -162,6 +162,12 @@ impl Shared {
             ..
         } = request;
         self.locked(size, |state, leaving| {
+            if size == Size::Small
+                && let Some(block) =
+                    local::refill(self, &mut state.depot, request.len, align, request.tag)
+            {
+                return Some(block);
+            }
             let mut home = state.take(size, capacity, align, Search::Quick);
             if home.is_none() && size == Size::Small && state.has_reserve() {
                 home = state.take(Size::Large, capacity, align, Search::Quick);
@@ -293,8 +299,13 @@ impl Shared {
             let mut state = self.state.lock();
             if let Some(cache) = cache {
                 let contents = &mut cache.0.lock();
-                let sizes = contents.after_refusing(block.capacity);
-                state.empty(contents, sizes, &mut leaving);
+                if Size::of(block.capacity) == Size::Small {
+                    contents.overflow(block.capacity, &mut state.depot);
+                    state.empty(contents, &[], &mut leaving);
+                } else {
+                    contents.refuse_large();
+                    state.empty(contents, &[Size::Large], &mut leaving);
+                }
             }
             state
                 .ledger

@@ -1,6 +1,7 @@
 //! A piece of memory that a pool has handed out. What is known of it lives on the heap, never in the
 //! pages, where a device could overwrite it.
 
+use std::ptr;
 use std::sync::{Arc, OnceLock};
 
 use super::arena::{RangeId, Taken};
@@ -70,21 +71,30 @@ impl Block {
         })
     }
 
-    /// Its record, which is in the index and covers all of it.
+    /// The record of a block that has no user yet. It is shut, in the index, and covers the block.
     #[inline]
     pub(super) fn indexed_record(&mut self) -> &Hold {
-        // A record made while the block was cut short no longer covers it. It has no user.
-        if self
-            .record
-            .get()
-            .is_some_and(|it| it.capacity < self.capacity)
-        {
-            self.record.take();
+        let suits = |record: &Hold| record.is_indexed() && record.capacity >= self.capacity;
+        if !self.record.get().is_some_and(suits) {
+            self.index();
         }
-        let record = self.record();
-        index::insert(record);
-        index::remember(record);
-        record
+        self.record()
+    }
+
+    #[cold]
+    fn index(&mut self) {
+        // A record that was made while the block was cut short no longer covers it.
+        self.record.take();
+        self.record().shut();
+        index::insert(self.record());
+    }
+
+    /// Leaves a block that has no user yet with its own record, until [`free_at`].
+    #[inline]
+    pub(super) fn deposit(mut self: Box<Self>, len: usize) {
+        let record = Arc::as_ptr(self.indexed_record());
+        // SAFETY: the block holds its record, and nothing can drop the block before it is deposited.
+        unsafe { &*record }.deposit(len, Box::into_raw(self).expose_provenance());
     }
 
     /// Gives the block back to its pool, for reuse once nothing else needs it.
@@ -98,7 +108,7 @@ impl Block {
     }
 
     /// [`free`](Self::free), once its record has been shut.
-    #[inline]
+    #[inline(always)]
     fn free_shut(mut self: Box<Self>, in_use: bool) {
         if !in_use
             && matches!(&self.home, Home::Slab { slab, cacheable: true, .. } if !slab.is_shared())
@@ -137,16 +147,17 @@ impl Block {
     }
 }
 
-/// Frees the block that was [deposited](super::Buffer::into_address) at `start`, if there is one.
-#[inline]
+/// Frees the block that was [deposited](Block::deposit) at `start`, if there is one.
+#[inline(always)]
 pub(crate) fn free_at(start: usize) -> bool {
     let withdraw = |record: &Arc<Record>| (record.start == start).then(|| record.withdraw())?;
-    let Some((block, in_use)) = index::ask_blocks(start, withdraw) else {
+    let Some((handle, in_use)) = index::ask_blocks(start, withdraw) else {
         return false;
     };
-    match block.downcast::<Block>() {
-        Ok(block) if process::is_running() => block.free_shut(in_use),
-        block => std::mem::forget(block),
+    if process::is_running() {
+        // SAFETY: only `Block::deposit` deposits, and a record gives each handle back once.
+        let block = unsafe { Box::<Block>::from_raw(ptr::with_exposed_provenance_mut(handle)) };
+        block.free_shut(in_use);
     }
     true
 }

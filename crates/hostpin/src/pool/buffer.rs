@@ -169,9 +169,11 @@ impl Buffer<u8> {
     #[inline]
     pub(crate) fn into_address(mut self, len: usize) -> *mut u8 {
         let start = self.as_raw();
-        if let Some(mut block) = self.block.take() {
-            Arc::clone(block.indexed_record()).deposit(len, true, block);
+        if let Some(block) = self.block.take() {
+            block.deposit(len);
         }
+        // It is empty now, and its destructor would only find that out.
+        std::mem::forget(self);
         start
     }
 }

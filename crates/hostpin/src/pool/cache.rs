@@ -4,10 +4,11 @@
 //! takes no other lock.
 
 use super::block::{Block, Place};
-use super::class::{CLASSES, Size, capacity_for, small_class};
+use super::class::{CLASSES, Size, capacity_for, class_of, small_class};
+use super::depot::Depot;
 use super::ledger::Ledger;
 use crate::base::Tag;
-use crate::base::sync::Mutex;
+use crate::base::sync::OwnersLock;
 
 const MOST_SMALL_BYTES: usize = 1 << 20;
 const MOST_IN_CLASS: usize = 256;
@@ -18,7 +19,7 @@ const HABIT: u32 = 8;
 /// Aligned so that two threads' caches never share a cache line.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct Cache(pub(super) Mutex<Contents>);
+pub(super) struct Cache(pub(super) OwnersLock<Contents>);
 
 #[expect(clippy::vec_box, reason = "a buffer takes its box with it")]
 pub(super) struct Contents {
@@ -62,12 +63,12 @@ impl Default for Contents {
 }
 
 impl Contents {
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self, len: usize, align: usize, tag: Tag) -> Option<Box<Block>> {
         let mut block = match Size::of(len) {
             Size::Small => {
                 let aligned = |block: &mut Box<Block>| block.start & (align - 1) == 0;
-                let block = self.small[small_class(len).0 % CLASSES].pop_if(aligned)?;
+                let block = self.small[class_of(len)].pop_if(aligned)?;
                 self.small_bytes -= block.capacity;
                 block
             }
@@ -102,13 +103,13 @@ impl Contents {
     }
 
     /// Keeps `block`, or gives it back for want of room.
-    #[inline]
+    #[inline(always)]
     pub(super) fn put(&mut self, block: Box<Block>) -> Option<Box<Block>> {
         let capacity = block.capacity;
         if Size::of(capacity) == Size::Large {
             return self.put_large(block);
         }
-        let class = &mut self.small[small_class(capacity).0 % CLASSES];
+        let class = &mut self.small[class_of(capacity)];
         if self.sealed
             || class.len() >= MOST_IN_CLASS
             || self.small_bytes + capacity > MOST_SMALL_BYTES
@@ -161,16 +162,35 @@ impl Contents {
         }
     }
 
-    /// What to drain when a freed block of `capacity` was not kept.
-    pub(super) fn after_refusing(&mut self, capacity: usize) -> &'static [Size] {
-        match Size::of(capacity) {
-            Size::Large => {
-                (self.latest, self.streak) = (0, 0);
-                &[Size::Large]
-            }
+    /// Makes room for a small block of `capacity` that was not kept, by filling `depot`.
+    pub(super) fn overflow(&mut self, capacity: usize, depot: &mut Depot) {
+        let own = class_of(capacity);
+        let classes = match self.small[own].len() {
             // Blocks of other classes may be crowding out those in use.
-            Size::Small if self.small_bytes + capacity > MOST_SMALL_BYTES => &[Size::Small],
-            Size::Small => &[],
+            _ if self.small_bytes + capacity > MOST_SMALL_BYTES => &mut self.small[..],
+            MOST_IN_CLASS.. => &mut self.small[own..=own],
+            _ => return,
+        };
+        for batch in classes.iter_mut().filter(|class| !class.is_empty()) {
+            self.small_bytes -= batch.len() * batch[0].capacity;
+            depot.put(std::mem::replace(batch, Vec::with_capacity(batch.len())));
         }
+    }
+
+    /// Takes a batch of blocks for `len` bytes from `depot`, if it has none itself.
+    pub(super) fn refill(&mut self, len: usize, depot: &mut Depot) {
+        let (class, capacity) = small_class(len);
+        if self.small[class].is_empty()
+            && let Some(batch) = depot.take(len)
+        {
+            self.overflow(capacity, depot);
+            self.small_bytes += batch.len() * capacity;
+            self.small[class] = batch;
+        }
+    }
+
+    /// Notes that a large block was not kept, so that its thread is freeing older ones.
+    pub(super) fn refuse_large(&mut self) {
+        (self.latest, self.streak) = (0, 0);
     }
 }

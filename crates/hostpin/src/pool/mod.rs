@@ -9,9 +9,10 @@
 //! last, behind a lock that only a drain contends for. A hit there touches nothing shared. No driver
 //! or system call is made under either lock: what must go is dropped once they are released.
 //!
-//! A freed block goes to the thread's cache, or else to its arena. But it may still be in use, by a
-//! fence, a copy or a registration inside it. Then it becomes the owner in a record of its own, and
-//! comes back through the release path. A block that never has a second holder needs no record.
+//! A freed block goes to the thread's cache, or else to its arena. A cache that is full passes its
+//! small blocks to the pool's `depot`. But a block may still be in use, by a fence, a copy or a
+//! registration inside it. Then it becomes the owner in a record of its own, and comes back through
+//! the release path. A block that never has a second holder needs no record.
 
 mod alloc;
 mod arena;
@@ -19,6 +20,7 @@ mod block;
 mod buffer;
 mod cache;
 mod class;
+mod depot;
 mod growth;
 mod ledger;
 mod local;
@@ -162,7 +164,7 @@ impl Pool {
     }
 
     /// [`alloc`](Self::alloc), with options.
-    #[inline]
+    #[inline(always)]
     pub fn alloc_with<T: Pod>(&self, len: usize, options: &AllocOptions) -> Result<Buffer<T>> {
         let (bytes, align) = (bytes_of::<T>(len)?, options.align.unwrap_or(1));
         if !align.is_power_of_two() {
@@ -173,10 +175,11 @@ impl Pool {
         }
         let align = align.max(align_of::<T>());
         let quick = process::is_running() && options.policy != Some(Policy::Never);
-        let (block, zeroed) = match quick
-            .then(|| local::take(&self.shared, bytes, align, options.tag))
-            .flatten()
-        {
+        let cached = match quick {
+            true => local::take(&self.shared, bytes, align, options.tag),
+            false => None,
+        };
+        let (block, zeroed) = match cached {
             Some(block) => (block, false),
             None => self.shared.alloc_slowly(bytes, align, options)?,
         };

@@ -7,6 +7,7 @@ use super::arena::{Arena, Gap};
 use super::block::{Block, Home};
 use super::cache::{Cache, Contents, Cut};
 use super::class::Size;
+use super::depot::Depot;
 use super::growth::{self, Growth};
 use super::ledger::{Ledger, Level};
 use super::slab::{Role, Slab};
@@ -20,6 +21,7 @@ pub(super) struct State {
     /// How many blocks have been handed out under the lock.
     pub(super) serial: u64,
     pub(super) caches: Vec<Arc<Cache>>,
+    pub(super) depot: Depot,
     /// The pool's handles are gone, so it keeps nothing.
     pub(super) closed: bool,
     pub(super) ledger: Ledger,
@@ -215,6 +217,11 @@ impl State {
             .iter()
             .for_each(|cache| self.drain(cache, sizes, leaving));
         self.caches = caches;
+        if !sizes.is_empty() {
+            for block in std::mem::take(&mut self.depot).into_blocks() {
+                self.give(block, leaving);
+            }
+        }
         self.count_idle();
     }
 

@@ -18,6 +18,8 @@ pub(crate) use per_thread;
 #[derive(Default)]
 pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
 
+pub(crate) type OwnersLock<T> = Mutex<T>;
+
 /// The guard is absent only while a condition variable waits with it.
 pub(crate) struct MutexGuard<'a, T>(Option<loom::sync::MutexGuard<'a, T>>);
 

@@ -237,3 +237,26 @@ fn the_rest_of_a_cached_block_that_was_cut_is_not_lost_or_handed_out_twice() {
         });
     }
 }
+
+#[test]
+fn a_burst_of_small_blocks_leaves_its_memory_to_other_sizes_and_to_a_trim() {
+    simulated("", |_, gpu| {
+        let burst = |count, len| {
+            let blocks = Vec::from_iter((0..count).map(|_| gpu.alloc::<u8>(len).unwrap()));
+            let mut starts = Vec::from_iter(blocks.iter().map(|block| block.as_raw().addr()));
+            starts.sort_unstable();
+            assert!(starts.windows(2).all(|pair| pair[0] + len <= pair[1]));
+        };
+        burst(8000, KIB);
+        let held = pinned();
+        // The later bursts are smaller, since the thread's own cache keeps blocks of earlier sizes.
+        for (count, len) in [(8000, KIB), (1500, 4 * KIB), (2500, 2 * KIB), (5000, KIB)] {
+            burst(count, len);
+            assert_eq!(pinned(), held, "after blocks of {len} bytes");
+        }
+        let figures = figures(gpu);
+        assert_eq!((figures.allocations, figures.frees), (25_000, 25_000));
+        hostpin::trim().unwrap();
+        assert_eq!(pinned(), 0);
+    });
+}
