@@ -2,6 +2,7 @@
 //!
 //! Every call on a device runs with that device current and in relaxed capture mode, and puts both
 //! back. So a framework on the same thread sees no change, and a capture on another stays valid.
+//! Only recording an event and asking about a capture leave the mode alone, as no mode forbids them.
 
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
@@ -51,6 +52,10 @@ impl<V: Vendor> Runtime<V> {
             }
             result
         })
+    }
+
+    fn in_any_mode<T>(&self, device: &Device, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.vendor.on_device(device, work)
     }
 
     /// The device must be current, and `stream` live.
@@ -296,7 +301,7 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
 
     unsafe fn is_capturing(&self, device: &Device, stream: StreamHandle) -> Result<bool> {
         // SAFETY: the caller gives a live stream, and the device is current.
-        self.scoped(device, || unsafe { self.capturing(stream) })
+        self.in_any_mode(device, || unsafe { self.capturing(stream) })
     }
 
     fn create_event(&self, device: &Device) -> Result<EventHandle> {
@@ -318,8 +323,9 @@ unsafe impl<V: Vendor> Driver for Runtime<V> {
         event: EventHandle,
         stream: StreamHandle,
     ) -> Result<()> {
+        let (event, stream) = (Event(event.0), Stream(stream.0));
         // SAFETY: the caller gives a live event and stream.
-        unsafe { on!(self, device, record_event(Event(event.0), Stream(stream.0))) }
+        unsafe { on!(self.in_any_mode, device, record_event(event, stream)) }
     }
 
     unsafe fn query_event(&self, device: &Device, event: EventHandle) -> Result<bool> {
