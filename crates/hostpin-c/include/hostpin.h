@@ -680,8 +680,10 @@ hostpin_status hostpin_keep_until(const void *address,
 // Keeps the block that `address` is anywhere inside from being reused, once it is freed, until the
 // work that is in `stream` at the time of the free has ended. The stream must live until then.
 //
-// This is for a framework that names a stream before it queues the work. The event is recorded on
-// the thread that frees, and not at all if the stream is then being captured into a graph.
+// It makes no driver call, so a framework may call it for every copy, or before it queues one. One
+// event is recorded for each stream, on the thread that frees. Work that is captured into a graph
+// is not covered. A stream that is being captured at the free gets its event afterwards, and must
+// live until the block is no longer counted in `awaiting_fences`.
 hostpin_status hostpin_fence_at_free(const void *address,
                                      struct hostpin_accelerator *accelerator,
                                      hostpin_stream stream);

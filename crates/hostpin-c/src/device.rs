@@ -6,7 +6,7 @@ use std::ffi::c_void;
 use std::ptr;
 
 use hostpin::{DeviceBuffer, DeviceMemory, Stream};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use crate::accelerator::{hostpin_accelerator, opened};
 use crate::args;
@@ -20,7 +20,7 @@ pub type hostpin_stream = *mut c_void;
 /// A device, and a stream's handle or memory's address on it.
 type Key = (usize, u64);
 
-static STREAMS: Mutex<BTreeMap<Key, Stream>> = Mutex::new(BTreeMap::new());
+static STREAMS: RwLock<BTreeMap<Key, Stream>> = RwLock::new(BTreeMap::new());
 static MEMORY: Mutex<BTreeMap<Key, DeviceBuffer<u8>>> = Mutex::new(BTreeMap::new());
 
 fn key(accelerator: &hostpin_accelerator, value: u64) -> Key {
@@ -33,7 +33,7 @@ pub(crate) unsafe fn stream_of(
     stream: hostpin_stream,
 ) -> Result<Stream> {
     let handle = stream.expose_provenance() as u64;
-    let ours = STREAMS.lock().get(&key(accelerator, handle)).cloned();
+    let ours = STREAMS.read().get(&key(accelerator, handle)).cloned();
     // SAFETY: the caller's promise is the same.
     Ok(ours.map_or_else(|| unsafe { accelerator.inner.borrow_stream(handle) }, Ok)?)
 }
@@ -53,7 +53,7 @@ pub unsafe extern "C" fn hostpin_stream_create(
             let handle: hostpin_stream =
                 raw.map_or_else(fresh, |raw| ptr::with_exposed_provenance_mut(raw as usize));
             STREAMS
-                .lock()
+                .write()
                 .insert(key(accelerator, handle.addr() as u64), stream);
             Ok(handle)
         })
@@ -69,7 +69,7 @@ pub unsafe extern "C" fn hostpin_stream_release(
     enter(|| {
         // SAFETY: the crate's contract.
         let key = key(unsafe { opened(accelerator) }?, stream.addr() as u64);
-        let stream = STREAMS.lock().remove(&key);
+        let stream = STREAMS.write().remove(&key);
         stream.map(drop).ok_or_else(|| released("stream"))
     })
 }

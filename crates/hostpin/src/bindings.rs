@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub use accelerator_api::Direction;
 
 use crate::base::{Failed, PinState, Reason, Result, process};
-use crate::lifetime::{Fence, Kind, Record, index};
+use crate::lifetime::{Fence, Kind, LastFence, Record, index};
 use crate::memory::Region;
 use crate::pin::registry::Entry;
 use crate::pool::{self, Buffer};
@@ -83,16 +83,18 @@ pub fn keep_until<F: Fence>(address: usize, fence: impl FnOnce() -> F) -> bool {
 }
 
 /// Has the block around `address` kept, when it is freed, for the work that is then in `stream`. It
-/// says whether there is such a block. A stream that is then being captured adds nothing.
+/// says whether there is such a block.
 pub fn fence_at_free(address: usize, stream: Stream) -> bool {
-    let hold = |block: &Arc<Record>| block.hold_if(|used| used.contains(&address));
-    let Some(block) = index::ask_blocks(address, hold).filter(|block| block.is_open()) else {
-        return false;
-    };
     let name = (stream.accelerator().ordinal(), stream.handle().0);
-    let make = move || (stream.is_capturing() != Ok(true)).then(|| Arc::new(stream.fence()) as _);
-    block.fence_at_free(name, Box::new(make));
-    true
+    let make = || -> LastFence {
+        let stream = stream.clone();
+        Box::new(move || Arc::new(stream.fence_around_capture()))
+    };
+    let ask = |block: &Arc<Record>| {
+        block.len_around(address)?;
+        block.fence_at_free(name, make).then_some(())
+    };
+    index::ask_blocks(address, ask).is_some()
 }
 
 /// Starts a copy to or from the `len` bytes at `host`. Every buffer and region of hostpin's that it

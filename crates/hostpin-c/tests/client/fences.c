@@ -91,6 +91,23 @@ SIMULATOR_TEST(a_stream_that_is_named_before_its_copy_is_fenced_at_the_free) {
   CHECK(device_holds(device, LEN, 7) && pool_stats(pool).awaiting_fences.current == 0);
 }
 
+DECLARE(a_stream_that_is_captured_at_the_free_is_fenced_afterwards, CURRENT_SIMULATOR) {
+  unsigned char *block = memset(block_of(LEN), 7, LEN);
+  size_t device = sim.alloc_device(LEN), stream = sim.create_stream();
+  sim_set("hold:all");
+  CHECK(sim.upload(device, (size_t)block, LEN, stream) == 0);
+  OK(hostpin_fence_at_free(block, gpu, (hostpin_stream)stream));
+  CHECK(sim.begin_capture(stream) == 0);
+  OK(hostpin_free(block));
+  check_not_reused(block);
+  CHECK(sim.end_capture(stream) != 0);
+  check_not_reused(block);
+
+  sim_set("release:all");
+  sim_drain();
+  CHECK(device_holds(device, LEN, 7) && pool_stats(pool).awaiting_fences.current == 0);
+}
+
 DECLARE(a_block_in_a_captured_graph_is_kept_until_graphs_are_released, CURRENT_SIMULATOR) {
   struct upload upload = {block_of(LEN), sim.alloc_device(LEN), sim.create_stream()};
   CHECK(sim.begin_capture(upload.stream) == 0);

@@ -24,6 +24,6 @@ mod release;
 mod waitlist;
 
 pub use fence::Fence;
-pub(crate) use record::{Hold, Kind, Owned, Record, Registration};
+pub(crate) use record::{Hold, Kind, LastFence, Owned, Record, Registration};
 pub(crate) use release::{collect, stuck_bytes};
 pub(crate) use waitlist::Waitlist;

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::collections::HashSet;
 use std::fmt;
+use std::mem::take;
 use std::num::NonZeroUsize;
 use std::ops::{Deref, Range};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,8 +21,8 @@ const FEW_FENCES: usize = 8;
 /// A value that a record keeps for someone, and drops or gives back later.
 pub(crate) type Owned = Box<dyn Any + Send + Sync>;
 
-/// Makes a fence, if one is needed, at the moment when a block is freed.
-pub(crate) type LastFence = Box<dyn FnOnce() -> Option<Arc<dyn Fence>> + Send>;
+/// Makes a fence at the moment when a block is freed.
+pub(crate) type LastFence = Box<dyn FnOnce() -> Arc<dyn Fence> + Send>;
 
 /// What a record stands for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -353,19 +354,32 @@ impl Record {
         }
     }
 
-    /// Has `make` called when the block is freed, unless one for the same `stream` will be.
-    pub(crate) fn fence_at_free(&self, stream: (u32, u64), make: LastFence) {
+    /// Gives it a last fence for `stream`, unless it has one. It says whether it is still open.
+    pub(crate) fn fence_at_free(&self, stream: (u32, u64), make: impl Fn() -> LastFence) -> bool {
         let mut state = self.state.lock();
-        if state.last_fences.iter().all(|(known, _)| *known != stream) {
-            state.last_fences.push((stream, make));
+        if state.open && state.last_fences.iter().all(|(known, _)| *known != stream) {
+            state.last_fences.push((stream, make()));
         }
+        state.open
     }
 
     /// Makes the fences that were put off until the block's free.
     pub(crate) fn make_last_fences(&self) {
-        let last = std::mem::take(&mut self.state.lock().last_fences);
-        let fences: Fences = last.into_iter().filter_map(|(_, make)| make()).collect();
+        let last = take(&mut self.state.lock().last_fences);
+        let fences: Fences = last.into_iter().map(|(_, make)| make()).collect();
         self.state.lock().fences.extend(fences);
+    }
+
+    /// Takes all of a freed block's fences, unless it has another holder too.
+    pub(crate) fn take_fences_if_alone(&self) -> Option<Fences> {
+        let mut state = self.state.lock();
+        if self.is_shared() {
+            return None;
+        }
+        let (mut fences, last) = (take(&mut state.fences), take(&mut state.last_fences));
+        drop(state);
+        fences.extend(last.into_iter().map(|(_, make)| make()));
+        Some(fences)
     }
 
     /// Forgets the fences that have passed, and says whether all have.

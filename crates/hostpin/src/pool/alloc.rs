@@ -63,15 +63,15 @@ impl Shared {
     fn find(self: &Arc<Self>, request: Request, options: &AllocOptions) -> Result<Found> {
         let chosen = options.policy.or(self.options.pin.policy);
         if chosen != Some(Policy::Never) {
+            // A sweep frees blocks into this thread's cache.
+            let cached = || local::take(self, request.len, request.align, request.tag);
+            let reuse = || cached().or_else(|| self.reuse(request));
             let skipped_some = fence::sweep_briefly();
             let after_the_rest = || {
                 fence::sweep();
-                self.reuse(request)
+                reuse()
             };
-            if let Some(block) = self
-                .reuse(request)
-                .or_else(|| skipped_some.then(after_the_rest)?)
-            {
+            if let Some(block) = reuse().or_else(|| skipped_some.then(after_the_rest)?) {
                 return Ok((block, false));
             }
         }
@@ -318,6 +318,11 @@ impl Shared {
     /// Counts a block as dropped and still in use.
     pub(super) fn park(self: &Arc<Self>, block: &Block) {
         self.locked(Size::Small, |state, _| state.park(block));
+    }
+
+    /// Undoes [`park`](Self::park), for a block that is about to be freed again.
+    pub(super) fn revive(self: &Arc<Self>, block: &mut Block) {
+        self.locked(Size::Small, |state, _| state.revive(block));
     }
 
     pub(super) fn reserve(self: &Arc<Self>, bytes: usize) -> Result<()> {

@@ -8,7 +8,7 @@ use super::arena::{RangeId, Taken};
 use super::class::Size;
 use super::{Shared, local, trace};
 use crate::base::{Tag, process};
-use crate::lifetime::{Hold, Kind, Record, index};
+use crate::lifetime::{Hold, Kind, Record, fence, index};
 use crate::pin::Pinned;
 
 pub(super) struct Block {
@@ -137,6 +137,16 @@ impl Block {
             return pool.take_back(self);
         }
         pool.park(&self);
+        if inside.is_empty()
+            && matches!(self.home, Home::Slab { cacheable, .. } if cacheable)
+            && let Some(fences) = self.record().take_fences_if_alone()
+        {
+            // It keeps its record, and is freed anew by the thread that next wants memory.
+            return fence::after(fences, move || {
+                pool.revive(&mut self);
+                self.free();
+            });
+        }
         self.record();
         let record = self.record.take().expect("it was made just now");
         record.set_owner(Box::new(Parked(Some(self))));

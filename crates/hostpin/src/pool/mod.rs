@@ -11,8 +11,9 @@
 //!
 //! A freed block goes to the thread's cache, or else to its arena. A cache that is full passes its
 //! small blocks to the pool's `depot`. But a block may still be in use, by a fence, a copy or a
-//! registration inside it. Then it becomes the owner in a record of its own, and comes back through
-//! the release path. A block that never has a second holder needs no record.
+//! registration inside it. If only fences are left, it waits for them and is then freed anew, so
+//! that it can reach a cache with its record. Otherwise it becomes the owner in that record, and
+//! comes back through the release path. A block that never has a second holder needs no record.
 
 mod alloc;
 mod arena;

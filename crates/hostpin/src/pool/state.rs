@@ -180,6 +180,15 @@ impl State {
         self.awaiting.change(block.capacity as i64);
     }
 
+    /// Counts a parked block as live, with nothing requested, so that its second free adds nothing.
+    pub(super) fn revive(&mut self, block: &mut Block) {
+        self.parked -= block.occupied() as i64;
+        self.awaiting.change(-(block.capacity as i64));
+        self.ledger.occupied += block.occupied() as i64;
+        self.ledger.frees -= 1;
+        block.requested = 0;
+    }
+
     pub(super) fn unpark(&mut self, block: Box<Block>) -> Leaving {
         let mut leaving = Leaving::default();
         self.parked -= block.occupied() as i64;

@@ -54,6 +54,15 @@ impl Stream {
         }
     }
 
+    /// A fence for the work that was queued outside any capture. If the stream is being captured
+    /// now, the event is recorded at the first poll after that, so the stream must last until then.
+    pub(crate) fn fence_around_capture(&self) -> StreamFence {
+        match self.refuse_capture("record an event") {
+            Ok(()) => self.mark(),
+            Err(error) => self.doubt(error, true),
+        }
+    }
+
     /// [`fence`](Self::fence), in a stream that is known not to be captured.
     pub(super) fn mark(&self) -> StreamFence {
         match self.record_now() {
@@ -63,10 +72,10 @@ impl Stream {
         }
     }
 
-    fn doubt(&self, error: Error, is_default: bool) -> StreamFence {
+    fn doubt(&self, error: Error, lasts: bool) -> StreamFence {
         StreamFence(Kind::Doubt(Arc::new(Doubt {
             stream: self.clone(),
-            lasting: is_default || !self.is_borrowed(),
+            lasting: lasts || !self.is_borrowed(),
             thread: this_thread(),
             error,
             event: OnceLock::new(),

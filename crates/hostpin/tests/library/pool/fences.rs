@@ -32,6 +32,24 @@ fn a_stalled_stream_delays_only_its_own_blocks() {
 }
 
 #[test]
+fn a_block_that_waited_for_a_fence_is_counted_as_freed_once() {
+    simulated("", |_, gpu| {
+        for (frees, len) in (1..).zip([KIB, KIB, MIB, MIB]) {
+            let (buffer, gate) = (gpu.alloc::<u8>(len).unwrap(), Gate::default());
+            buffer.keep_until(gate.clone());
+            drop(buffer);
+            for waiting in [len as u64, 0] {
+                let stats = figures(gpu);
+                assert_eq!((stats.frees, stats.requested.current), (frees, 0));
+                assert_eq!(stats.awaiting_fences.current, waiting);
+                assert_eq!(stats.idle.current, stats.held.current - waiting);
+                gate.open();
+            }
+        }
+    });
+}
+
+#[test]
 fn a_block_on_two_of_a_frameworks_streams_waits_for_both() {
     for first in [0, 1] {
         simulated("", |sim, gpu| {
