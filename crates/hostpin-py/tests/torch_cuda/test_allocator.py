@@ -1,6 +1,7 @@
 """hostpin as the host allocator of PyTorch's CUDA build, beside PyTorch's own."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from rig import (
@@ -17,6 +18,7 @@ from rig import (
 
 import support
 import torch
+from fresh import needs_install
 from support import KIB, MIB
 
 
@@ -150,13 +152,32 @@ def test_a_per_thread_stream_is_fenced_on_the_thread_that_used_it(ours):
 
 @stock_and_installed
 @on_cuda()
-def test_a_tensor_that_is_copied_again_and_again_gathers_no_events(ours):
+def test_copies_cost_one_event_for_each_stream_at_the_free(ours):
     install_if(ours)
     block, to = pinned(KIB), on_device(KIB)
-    for _ in range(500):
-        to.copy_(block, non_blocking=True)
-        torch.cuda.synchronize()
-    assert sim()["events"] < 100
+    for stream in 50 * [torch.cuda.Stream(), torch.cuda.default_stream()]:
+        with torch.cuda.stream(stream):
+            to.copy_(block, non_blocking=True)
+    assert sim()["calls:event_record"] == 0
+    del block
+    assert sim()["calls:event_record"] == 2
+
+
+@needs_install
+@on_cuda()
+def test_a_block_that_is_freed_during_a_capture_outlasts_the_streams_earlier_copy():
+    install_if(True)
+    block, to, graph = pinned(MIB, 9), on_device(2, MIB), torch.cuda.CUDAGraph()
+    address = block.data_ptr()
+    with stalled() as stream, torch.cuda.stream(stream):
+        to[0].copy_(block, non_blocking=True)
+        graph.capture_begin()
+        to[1].copy_(to[0])
+        del block
+        graph.capture_end()
+        others = churn(MIB)
+    assert to[0].cpu().eq(9).all() and address not in [other.data_ptr() for other in others]
+    assert address in [other.data_ptr() for other in churn(MIB)]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="this PyTorch keeps nothing for a graph")
@@ -211,6 +232,20 @@ def test_pytorchs_statistics_and_cache_emptying_follow_the_pool(ours):
     assert stats["allocated_bytes.freed"] == stats["allocated_bytes.peak"] >= total
     torch.cuda.reset_peak_host_memory_stats(), torch.cuda.reset_accumulated_host_memory_stats()
     assert not any(value for key, value in read().items() if ours or "allocated_bytes" in key)
+
+
+@needs_install
+@on_cuda()
+def test_statistics_add_up_when_threads_pin_at_once():
+    install_if(True)
+    torch.cuda.init()
+    source = torch.ones(1000, dtype=torch.uint8)
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(lambda _: source.pin_memory().is_pinned(), range(2000)))
+    stats = torch.cuda.host_memory_stats()
+    for name, each in (("active_requests", 1), ("active_bytes", 1000)):
+        assert stats[f"{name}.allocated"] == stats[f"{name}.freed"] == 2000 * each
+        assert stats[f"{name}.current"] == 0 and each <= stats[f"{name}.peak"] <= 4 * each
 
 
 @stock_and_installed

@@ -66,7 +66,7 @@ def _flags() -> list[str]:
     # Conda keeps the headers beside the real libraries, outside the package.
     prefix = (package / "lib/libc10.so").resolve().parent.parent
     return [
-        *("-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
+        *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"-I{folder}" for folder in (SHIM.resolve(), package / "include", prefix / "include")),
         *(f"-L{package / 'lib'}", "-ltorch_cpu", "-lc10"),

@@ -2,8 +2,8 @@
 //
 // PyTorch's interface is outside its stable ABI, so this is compiled against the user's copy.
 // Nothing here is ever destroyed, because tensors are freed during and after static destruction.
-// Allocating and freeing ask hostpin before they lock: in a forked child, which may have inherited
-// the lock held, hostpin refuses.
+// Allocating, copying and freeing take no lock here unless a graph is being captured. Even then they
+// ask hostpin first: in a forked child, which may have inherited the lock held, hostpin refuses.
 
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -16,6 +16,46 @@
 #include "hostpin.h"
 
 namespace {
+
+// The handle that names another stream on each thread, in CUDA and in the runtimes shaped like it.
+constexpr uintptr_t kPerThreadStream = 2;
+
+// What a tensor's storage keeps of its block, so that a free can be counted without a search.
+struct Block {
+  void* start;
+  size_t len;
+};
+
+// One of PyTorch's statistics, which threads change without a lock. The two totals only ever grow.
+class Counter {
+ public:
+  void increase(int64_t by) {
+    const int64_t added = added_ += by, now = added - removed_;
+    for (int64_t peak = peak_; now > peak && !peak_.compare_exchange_weak(peak, now);) {
+    }
+  }
+
+  void decrease(int64_t by) { removed_ += by; }
+  void reset_peak() { peak_ = read().current; }
+
+  void reset_accumulated() {
+    added_at_reset_ = added_.load();
+    removed_at_reset_ = removed_.load();
+  }
+
+  c10::CachingAllocator::Stat read() const {
+    // The removals are read first, so that the difference is never negative.
+    const int64_t removed = removed_, added = added_;
+    return {.current = added - removed,
+            .peak = std::max<int64_t>(peak_, added - removed),
+            .allocated = added - added_at_reset_,
+            .freed = removed - removed_at_reset_};
+  }
+
+ private:
+  std::atomic<int64_t> added_ = 0, removed_ = 0, peak_ = 0;
+  std::atomic<int64_t> added_at_reset_ = 0, removed_at_reset_ = 0;
+};
 
 // The graphs that share one of PyTorch's memory pools. A replay uses the captured addresses.
 struct Graphs {
@@ -61,26 +101,20 @@ class Allocator final : public at::HostAllocator {
   }
 
   at::DataPtr allocate(size_t len) override {
-    void* start = nullptr;
-    if (len != 0) {
-      check(api_.alloc(pool(), len, &options_, &start));
+    if (len == 0) {
+      return {nullptr, nullptr, free, c10::kCPU};
     }
-    at::DataPtr data(start, start, raw_deleter(), c10::kCPU);
-    if (start != nullptr) {
-      std::unique_lock lock(mutex_);
-      stats_.active_requests.increase(1);
-      stats_.active_bytes.increase(len);
-      lock.unlock();
-      // A captured kernel may read it with no call of record_event.
-      if (capturing_) {
-        keep_for_graphs(start, guard().getStream(guard().getDevice()));
-      }
+    auto block = std::make_unique<Block>(Block{nullptr, len});
+    check(api_.alloc(pool(), len, &options_, &block->start));
+    void* start = block->start;
+    at::DataPtr data(start, block.release(), free, c10::kCPU);
+    requests_.increase(1);
+    bytes_.increase(len);
+    // A captured kernel may read it with no call of record_event.
+    if (capturing_) {
+      keep_for_graphs(start, guard().getStream(guard().getDevice()));
     }
     return data;
-  }
-
-  c10::DeleterFnPtr raw_deleter() const override {
-    return [](void* start) { installed->free(start); };
   }
 
   void copy_data(void* to, const void* from, size_t len) const override {
@@ -98,11 +132,15 @@ class Allocator final : public at::HostAllocator {
     if (driver_ == "host") {
       return true;
     }
-    // Now, since a per-thread stream's handle means another stream on the thread that frees.
+    // As in PyTorch's own allocator, one event at the free covers all of a stream's copies. Callers
+    // rely on that, and may name a stream before they use it.
     hostpin_accelerator* device = open(stream.device_index());
-    check(api_.keep_until_stream(address, device, stream.native_handle()));
-    // PyTorch's own allocator fences at the free, so callers may record a stream before they use it.
-    check(api_.fence_at_free(address, device, stream.native_handle()));
+    void* handle = stream.native_handle();
+    check(api_.fence_at_free(address, device, handle));
+    // The thread that frees may be another, which cannot reach this one's stream.
+    if (reinterpret_cast<uintptr_t>(handle) == kPerThreadStream) {
+      check(api_.keep_until_stream(address, device, handle));
+    }
     return true;
   }
 
@@ -124,6 +162,8 @@ class Allocator final : public at::HostAllocator {
       check(api_.pool_get_stats(pool_, &pool));
     }
     std::lock_guard lock(mutex_);
+    stats_.active_requests = requests_.read();
+    stats_.active_bytes = bytes_.read();
     follow(stats_.allocated_bytes, pool.held.current);
     follow(stats_.allocations, pool.slabs_pinned - pool.slabs_released);
     stats_.allocated_bytes.peak = pool.held.peak;
@@ -145,18 +185,20 @@ class Allocator final : public at::HostAllocator {
     std::lock_guard lock(mutex_);
     pool_at_reset_ = pool_seen_;
     all_at_reset_ = all_seen_;
-    for (auto* stat : counters()) {
-      stat->reset_accumulated();
-    }
+    requests_.reset_accumulated();
+    bytes_.reset_accumulated();
+    stats_.allocations.reset_accumulated();
+    stats_.allocated_bytes.reset_accumulated();
   }
 
   void reset_peak_stats() override {
     check(api_.reset_peaks());
     get_stats();
     std::lock_guard lock(mutex_);
-    for (auto* stat : counters()) {
-      stat->reset_peak();
-    }
+    requests_.reset_peak();
+    bytes_.reset_peak();
+    stats_.allocations.reset_peak();
+    stats_.allocated_bytes.reset_peak();
   }
 
   // PyTorch calls these three around every graph, and their defaults throw.
@@ -173,13 +215,17 @@ class Allocator final : public at::HostAllocator {
   }
 
   void end_allocate_to_pool(c10::MempoolId_t pool) override {
-    std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     auto ours = [&](const Capture& capture) { return capture.pool == pool; };
     if (auto found = std::find_if(captures_.begin(), captures_.end(), ours);
         found != captures_.end()) {
       captures_.erase(found);
     }
     capturing_ = !captures_.empty();
+    lock.unlock();
+    // Blocks that were freed during the capture get their events now, while their streams live.
+    auto unused = HOSTPIN_INIT(hostpin_stats);
+    api_.get_stats(&unused);
   }
 
   void release_pool(c10::MempoolId_t pool) override {
@@ -199,11 +245,6 @@ class Allocator final : public at::HostAllocator {
 
   const c10::impl::DeviceGuardImplInterface& guard() const {
     return *c10::impl::getDeviceGuardImpl(type_);
-  }
-
-  std::array<c10::CachingAllocator::Stat*, 4> counters() {
-    return {&stats_.active_requests, &stats_.active_bytes, &stats_.allocations,
-            &stats_.allocated_bytes};
   }
 
   hostpin_accelerator* open(c10::DeviceIndex index) {
@@ -234,12 +275,11 @@ class Allocator final : public at::HostAllocator {
     return pool;
   }
 
-  void free(void* start) {
-    auto block = HOSTPIN_INIT(hostpin_block_info);
-    if (api_.find(start, &block) == HOSTPIN_OK && api_.free(start) == HOSTPIN_OK) {
-      std::lock_guard lock(mutex_);
-      stats_.active_requests.decrease(1);
-      stats_.active_bytes.decrease(block.len);
+  static void free(void* context) {
+    std::unique_ptr<Block> block(static_cast<Block*>(context));
+    if (block != nullptr && installed->api_.free(block->start) == HOSTPIN_OK) {
+      installed->requests_.decrease(1);
+      installed->bytes_.decrease(block->len);
     }
   }
 
@@ -286,6 +326,9 @@ class Allocator final : public at::HostAllocator {
   std::atomic<hostpin_pool*> pool_ = nullptr;
   std::array<std::atomic<hostpin_accelerator*>, 128> devices_ = {};
   std::atomic<bool> capturing_ = false;
+  // Every allocation writes to these, so they lie apart from the members that are only read.
+  alignas(128) Counter requests_;
+  Counter bytes_;
 
   // Guards the rest. It is never held across a call into hostpin.
   std::mutex mutex_;
