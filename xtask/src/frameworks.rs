@@ -96,6 +96,17 @@ pub fn cuda_suite(sh: &Shell) -> Result<()> {
     test(sh, &prefix, &prefix, &wheel, &["torch_cuda"])
 }
 
+/// Times `install()` beside stock PyTorch, with a release build, on a device whose copies are free.
+pub fn bench(sh: &Shell) -> Result<()> {
+    let (scratch, wheel) = (sh.create_temp_dir()?, python::unpacked_wheel(sh)?);
+    let python = simulated_python(sh, scratch.path())?;
+    hostpin_testkit::simulators_dir();
+    // A script that comes after `--` runs without the dispatch mode that does arithmetic.
+    let bench = cmd!(sh, "{python} -- crates/hostpin-py/benches/torch_copy.py");
+    let bench = bench.env("HOSTPIN_SIM", "drop_copies");
+    Ok(bench.env("PYTHONPATH", wheel).run()?)
+}
+
 /// Tests a debug build with each of the versions.
 pub fn matrix(sh: &Shell, args: &Args) -> Result<()> {
     let package = python::develop(sh)?;

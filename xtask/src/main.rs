@@ -50,6 +50,8 @@ enum Task {
     HardwareKit(hardware_kit::Args),
     /// Measure the pool beside PyTorch's host cache
     BenchPool(pool::Args),
+    /// Measure a pinned tensor's copy beside stock CUDA PyTorch, on the simulator
+    BenchTorch,
     /// Run the unsafe code under sanitizers or valgrind
     Sanitize(sanitize::Args),
     /// Add what is new in the APIs, flags and JSON keys to records/, and refuse breaks
@@ -75,6 +77,7 @@ fn main() -> Result<()> {
         Task::LintPython => python::lint(&sh),
         Task::HardwareKit(args) => hardware_kit::build(&sh, &args),
         Task::BenchPool(args) => pool::bench(&sh, &args),
+        Task::BenchTorch => frameworks::bench(&sh),
         Task::Sanitize(args) => sanitize::run(&sh, &args),
         Task::Records(args) => release::records::run(&sh, &Default::default(), &args),
     }
