@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use hostpin::{Accelerator, PoolOptions};
-use hostpin_pool_models::{Kind, Op, simulate};
+use hostpin_pool_models::{Kind, Op, Outcome, held_by_powers_of_two, simulate, worst};
 
 use crate::peer::Peer;
 
-/// The policy was tuned on seeds below these.
+/// The policy's rules were chosen on seeds below these.
 const SEEDS: std::ops::Range<u64> = 1000..1200;
 
 /// Reads a trace just as it was recorded.
@@ -82,22 +82,47 @@ pub fn traces(gpu: Accelerator, peer: &Peer, files: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
+/// How many searches look for the worst pattern, and how many changes each tries.
+const SEARCHES: u64 = 20;
+const CHANGES: usize = 1000;
+
 pub fn policy() {
     let count = SEEDS.count();
     println!("\nThe policy alone, with no memory behind it, on {count} traces of each kind");
+    println!("Each figure is the median, the 90th percentile and the worst");
     println!(
-        "{:<24}{:>14}{:>14}{:>14}{:>14}",
-        "", "median held", "9 in 10 under", "most held", "most pinned"
+        "{:<24}{:>20}{:>20}{:>20}",
+        "", "held", "pinned", "powers of two hold"
     );
     for kind in Kind::ALL {
-        let mut outcomes: Vec<_> = SEEDS.map(|seed| simulate(&kind.generate(seed))).collect();
-        outcomes.sort_by(|a, b| a.held.total_cmp(&b.held));
-        let [median, high, most] =
-            [count / 2, count * 9 / 10, count - 1].map(|rank| outcomes[rank].held);
-        let pinned = outcomes.iter().map(|it| it.pinned).fold(0.0, f64::max);
+        let costs = SEEDS.map(|seed| {
+            let ops = kind.generate(seed);
+            let outcome = simulate(&ops);
+            [outcome.held, outcome.pinned, held_by_powers_of_two(&ops)]
+        });
+        let mut costs: Vec<_> = costs.collect();
+        let [held, pinned, theirs] = [0, 1, 2].map(|column| {
+            costs.sort_by(|a, b| a[column].total_cmp(&b[column]));
+            let ranks = [count / 2, count * 9 / 10, count - 1];
+            ranks
+                .map(|rank| format!("{:.2}", costs[rank][column]))
+                .join(" ")
+        });
         println!(
-            "{:<24}{median:>14.3}{high:>14.3}{most:>14.3}{pinned:>14.2}",
+            "{:<24}{held:>20}{pinned:>20}{theirs:>20}",
             format!("{kind:?}")
         );
+    }
+    search("holds", |outcome| outcome.held);
+    search("pins", |outcome| outcome.pinned);
+}
+
+fn search(verb: &str, cost: fn(&Outcome) -> f64) {
+    let found = (0..SEARCHES).map(|seed| worst(seed, CHANGES, cost));
+    if let Some((pattern, outcome)) = found.max_by(|a, b| cost(&a.1).total_cmp(&cost(&b.1))) {
+        let (held, pinned) = (outcome.held, outcome.pinned);
+        let theirs = held_by_powers_of_two(&pattern.generate());
+        println!("\nThe pattern found that {verb} most: {pattern:?}");
+        println!("It holds {held:.2} and pins {pinned:.2}; powers of two hold {theirs:.2}");
     }
 }

@@ -344,7 +344,7 @@ impl Shared {
         }
         let mut state = self.state.lock();
         for slab in slabs {
-            state.add(Size::Large, slab, false);
+            state.add(Size::Large, slab, 0);
         }
         state.drain_all(&[], &mut Leaving::default());
         Ok(())

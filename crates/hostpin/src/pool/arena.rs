@@ -49,10 +49,12 @@ impl Gap {
 pub(super) struct Usage<S> {
     pub(super) slab: S,
     pub(super) free: usize,
-    pub(super) blocks: usize,
-    /// It was made for one block, and is no larger.
-    pub(super) fitted: bool,
-    serial: u64,
+    /// The size of the block that it was made for, or of a smaller one that it was opened to.
+    pub(super) made_for: usize,
+    /// The bytes pinned for blocks that it kept out, since it last took one.
+    pub(super) bypassed: usize,
+    /// Slabs are numbered from 1 as they are added.
+    pub(super) serial: u64,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -81,12 +83,12 @@ pub(super) struct Arena<S> {
     slabs: Vec<Option<Usage<S>>>,
     /// The serial number and the one node of each slab with nothing taken, the newest first.
     idle: Vec<(u64, u32)>,
-    added: u64,
+    /// The serial number of the newest slab.
+    pub(super) added: u64,
     /// The bytes of all slabs.
     pub(super) held: usize,
-    /// The bytes that are taken, and in how many blocks.
+    /// The bytes that are taken.
     pub(super) taken: usize,
-    pub(super) blocks: usize,
 }
 
 impl<S> Default for Arena<S> {
@@ -102,7 +104,6 @@ impl<S> Default for Arena<S> {
             added: 0,
             held: 0,
             taken: 0,
-            blocks: 0,
         }
     }
 }
@@ -114,7 +115,7 @@ fn bin_of(len: usize) -> usize {
 
 impl<S> Arena<S> {
     /// Adds a slab, all free.
-    pub(super) fn add(&mut self, start: usize, len: usize, fitted: bool, slab: S) -> Gap {
+    pub(super) fn add(&mut self, start: usize, len: usize, made_for: usize, slab: S) -> Gap {
         let vacant = self.slabs.iter().position(Option::is_none);
         let id = vacant.unwrap_or_else(|| {
             self.slabs.push(None);
@@ -125,8 +126,8 @@ impl<S> Arena<S> {
         self.slabs[id] = Some(Usage {
             slab,
             free: len,
-            blocks: 0,
-            fitted,
+            made_for,
+            bypassed: 0,
             serial: self.added,
         });
         let index = self.store(Node {
@@ -149,32 +150,29 @@ impl<S> Arena<S> {
             .expect("a slab outlives its ranges")
     }
 
-    fn usage_mut(&mut self, SlabId(id): SlabId) -> &mut Usage<S> {
+    pub(super) fn usage_mut(&mut self, SlabId(id): SlabId) -> &mut Usage<S> {
         self.slabs[id as usize]
             .as_mut()
             .expect("a slab outlives its ranges")
     }
 
-    /// The smallest gap in a slab in use that holds `len` bytes at a multiple of `align`. Unless
-    /// it is `thorough`, the search may overlook one among many of nearly that size.
-    pub(super) fn best_fit(&self, len: usize, align: usize, thorough: bool) -> Option<Gap> {
-        let most = if thorough { usize::MAX } else { QUICK };
-        self.bins_from(len).find_map(|bin| {
-            let fitting = self
-                .members(bin)
-                .take(most)
-                .filter(|gap| gap.holds(len, align));
-            fitting.take(QUICK).min_by_key(|gap| gap.len)
-        })
+    pub(super) fn usages_mut(&mut self) -> impl Iterator<Item = &mut Usage<S>> {
+        self.slabs.iter_mut().flatten()
     }
 
-    /// Gaps in slabs in use that hold the block, roughly from the smallest up, as a quick search
-    /// sees them.
-    pub(super) fn fits(&self, len: usize, align: usize) -> impl Iterator<Item = Gap> {
-        let gaps = self
-            .bins_from(len)
-            .flat_map(|bin| self.members(bin).take(QUICK));
-        gaps.filter(move |gap| gap.holds(len, align))
+    /// The smallest gap in a slab in use that `suits` a block of `len` bytes. Unless it is
+    /// `thorough`, the search may overlook one among many of nearly that size.
+    pub(super) fn best_fit(
+        &self,
+        len: usize,
+        thorough: bool,
+        suits: impl Fn(&Gap) -> bool,
+    ) -> Option<Gap> {
+        let most = if thorough { usize::MAX } else { QUICK };
+        self.bins_from(len).find_map(|bin| {
+            let fitting = self.members(bin).take(most).filter(&suits);
+            fitting.take(QUICK).min_by_key(|gap| gap.len)
+        })
     }
 
     /// The slabs with nothing taken, the oldest first.
@@ -187,7 +185,14 @@ impl<S> Arena<S> {
         assert!(gap == self.gap(gap.index) && self.node(gap.index).free && gap.holds(len, align));
         let mut index = gap.index;
         self.unlink(index);
-        let padding = gap.start.wrapping_neg() & (align - 1);
+        // A block goes against the slab's edge if it can, since only the other side of the gap can
+        // ever be merged with more.
+        let padding = match *self.node(index) {
+            Node { below, above, .. } if above == NONE && below != NONE => {
+                ((gap.start + gap.len - len) & !(align - 1)) - gap.start
+            }
+            _ => gap.start.wrapping_neg() & (align - 1),
+        };
         if padding > 0 {
             let rest = self.split(index, padding);
             self.link(index);
@@ -197,9 +202,8 @@ impl<S> Arena<S> {
             let rest = self.split(index, len);
             self.link(rest);
         }
-        let usage = self.usage_mut(gap.slab);
-        (usage.free, usage.blocks) = (usage.free - len, usage.blocks + 1);
-        (self.taken, self.blocks) = (self.taken + len, self.blocks + 1);
+        self.usage_mut(gap.slab).free -= len;
+        self.taken += len;
         Taken {
             start: gap.start + padding,
             slab: gap.slab,
@@ -218,9 +222,8 @@ impl<S> Arena<S> {
             ..
         } = *self.node(index);
         debug_assert!(!free);
-        let usage = self.usage_mut(slab);
-        (usage.free, usage.blocks) = (usage.free + len, usage.blocks - 1);
-        (self.taken, self.blocks) = (self.taken - len, self.blocks - 1);
+        self.usage_mut(slab).free += len;
+        self.taken -= len;
         if above != NONE && self.node(above).free {
             self.unlink(above);
             self.absorb_above(index);
@@ -237,14 +240,14 @@ impl<S> Arena<S> {
     /// Frees what lies past the first `len` bytes of a range that is longer.
     pub(super) fn shrink(&mut self, RangeId(index): RangeId, len: usize) {
         let rest = self.split(index, len);
-        self.usage_mut(self.node(rest).slab).blocks += 1;
-        self.blocks += 1;
         self.give(RangeId(rest));
     }
 
     /// Forgets an idle slab. The other idle slabs' gaps still hold.
     pub(super) fn remove(&mut self, idle: Gap) -> S {
-        assert!(idle == self.gap(idle.index) && self.usage(idle.slab).blocks == 0);
+        assert!(
+            idle == self.gap(idle.index) && self.node(idle.index).free && self.is_whole(idle.index)
+        );
         self.unlink(idle.index);
         self.unused.push(idle.index);
         self.held -= idle.len;

@@ -6,6 +6,7 @@
 use super::block::{Block, Place};
 use super::class::{CLASSES, Size, capacity_for, class_of, small_class};
 use super::depot::Depot;
+use super::growth::within_reach;
 use super::ledger::Ledger;
 use crate::base::Tag;
 use crate::base::sync::OwnersLock;
@@ -15,6 +16,8 @@ const MOST_IN_CLASS: usize = 256;
 const MOST_LARGE: usize = 4;
 /// After this many short-lived large blocks in a row, the next is taken to be short-lived too.
 const HABIT: u32 = 8;
+/// It takes this many before a block is cut from one many times its size, whose slab it could keep.
+const LONG_HABIT: u32 = 4096;
 
 /// Aligned so that two threads' caches never share a cache line.
 #[derive(Default)]
@@ -89,7 +92,10 @@ impl Contents {
             return None;
         }
         let mut blocks = self.large.iter();
-        let index = blocks.rposition(|it| it.capacity > capacity && aligned(it))?;
+        let index = blocks.rposition(|it| {
+            let safe = self.streak >= LONG_HABIT || within_reach(capacity, it.capacity);
+            it.capacity > capacity && safe && aligned(it)
+        })?;
         let place = self.large[index].place()?;
         let mut block = self.large.swap_remove(index);
         self.cut = Some(Cut {

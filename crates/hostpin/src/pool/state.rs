@@ -93,7 +93,7 @@ impl State {
         }
         let plan = self
             .growth
-            .plan(&self.large, len, |slab| slab.role != Role::Reserved);
+            .plan(&mut self.large, len, |slab| slab.role != Role::Reserved);
         for idle in plan.release {
             self.remove(arena, idle, leaving);
         }
@@ -104,17 +104,12 @@ impl State {
         self.growth.restart(&self.large);
     }
 
-    pub(super) fn add(&mut self, arena: Size, slab: Slab, fitted: bool) -> Gap {
+    pub(super) fn add(&mut self, arena: Size, slab: Slab, made_for: usize) -> Gap {
         let range = slab.range();
         self.slabs_pinned += 1;
         self.reserved_slabs += usize::from(slab.role == Role::Reserved);
-        let gap = self
-            .arena(arena)
-            .add(range.start(), range.len(), fitted, slab);
-        if arena == Size::Large {
-            self.growth.note_slab(&self.large, range.len());
-        }
-        gap
+        self.arena(arena)
+            .add(range.start(), range.len(), made_for, slab)
     }
 
     /// Adds a slab that has room for a block, and takes that block before anyone else can.
@@ -127,7 +122,7 @@ impl State {
     ) -> Home {
         let (range, role) = (slab.range(), slab.role);
         let most = range.end() - range.start().next_multiple_of(align);
-        let gap = self.add(arena, slab, most - len < crate::base::system::page_size());
+        let gap = self.add(arena, slab, len);
         // Another block in the tail would keep a slab that is meant to go with its first.
         self.home(
             arena,
@@ -140,7 +135,7 @@ impl State {
     fn home(&mut self, arena: Size, gap: Gap, len: usize, align: usize) -> Home {
         let taken = self.arena(arena).take(gap, len, align);
         if arena == Size::Large {
-            self.growth.note_taken(&self.large, len);
+            self.growth.note_taken(&mut self.large, taken.slab, len);
         }
         let slab = &self.arena(arena).usage(taken.slab).slab;
         Home::Slab {
@@ -161,9 +156,6 @@ impl State {
         match block.home {
             Home::Unpooled(memory) => leaving.unpooled = Some(memory),
             Home::Slab { arena, taken, .. } => {
-                if arena == Size::Large {
-                    self.growth.note_freed();
-                }
                 if let Some(idle) = self.arena(arena).give(taken.id)
                     && (self.closed || self.arena(arena).usage(idle.slab).slab.role == Role::Single)
                 {

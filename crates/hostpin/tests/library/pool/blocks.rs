@@ -94,8 +94,8 @@ fn an_absurd_request_is_an_error_that_disturbs_nothing() {
 fn a_freed_block_is_split_and_merged_with_no_driver_call() {
     simulated("", |sim, gpu| {
         let start = gpu.alloc::<u8>(32 * MIB).unwrap().as_ptr();
-        let mut parts: Vec<_> = (0..16).map(|_| gpu.alloc::<u8>(2 * MIB).unwrap()).collect();
-        parts.sort_by_key(|part| part.as_ptr().addr() / (2 * MIB) % 3);
+        let mut parts: Vec<_> = (0..8).map(|_| gpu.alloc::<u8>(4 * MIB).unwrap()).collect();
+        parts.sort_by_key(|part| part.as_ptr().addr() / (4 * MIB) % 3);
         drop(parts);
         assert_eq!(gpu.alloc::<u8>(32 * MIB).unwrap().as_ptr(), start);
         assert_eq!(sim.calls("register"), 1);
@@ -225,7 +225,7 @@ fn the_rest_of_a_cached_block_that_was_cut_is_not_lost_or_handed_out_twice() {
                 assert_eq!(most.as_ptr().addr(), start);
                 assert_eq!(
                     gpu.alloc::<u8>(MIB).unwrap().as_ptr().addr(),
-                    start + 6 * MIB
+                    start + 7 * MIB
                 );
             } else {
                 assert_eq!(

@@ -54,6 +54,20 @@ fn idle_slabs_that_are_too_small_go_when_the_pool_grows() {
 }
 
 #[test]
+fn small_blocks_that_are_kept_do_not_keep_a_growing_buffers_old_slabs() {
+    simulated("", |_, gpu| {
+        let mut kept = Vec::new();
+        for round in 0..600 {
+            drop(gpu.alloc::<u8>(2 * MIB + round * 16 * KIB).unwrap());
+            let small = gpu.alloc::<u8>(80 * KIB).unwrap();
+            kept.extend((round % 50 == 49).then_some(small));
+        }
+        let stats = figures(gpu);
+        assert!(stats.held.peak < stats.requested.peak * 3 / 2, "{stats:?}");
+    });
+}
+
+#[test]
 fn a_block_above_max_cached_is_released_when_it_is_freed() {
     simulated("max_cached:1MiB", |_, gpu| {
         drop([MIB, MIB + 1].map(|len| gpu.alloc::<u8>(len).unwrap()));

@@ -1,11 +1,10 @@
-//! The arena against a list of its blocks, and the policy on generated traces.
+//! The arena against a list of its blocks.
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 
 use crate::arena::{Arena, Taken};
 use crate::growth::any_fit;
-use crate::{Kind, Op, simulate};
 
 #[derive(Debug, Clone)]
 enum Step {
@@ -42,7 +41,7 @@ fn check_arena(steps: Vec<Step>) {
         let free = gaps(&slabs, &live);
         match step {
             Step::Add(len) => {
-                arena.add(top, len, false, top);
+                arena.add(top, len, 0, top);
                 slabs.push((top, top + len));
                 top += len;
             }
@@ -92,7 +91,6 @@ fn check_arena(steps: Vec<Step>) {
             slabs.iter().map(|slab| slab.1 - slab.0).sum::<usize>()
         );
         assert_eq!(arena.taken, live.iter().map(|(_, len)| len).sum::<usize>());
-        assert_eq!(arena.blocks, live.len());
     }
 }
 
@@ -115,81 +113,4 @@ fn the_arena_fits_best_never_overlaps_and_merges_only_within_a_slab() {
             Ok(())
         })
         .unwrap();
-}
-
-/// Held and pinned bytes ÷ peak live over `seeds` traces, each in rising order.
-fn costs(kind: Kind, seeds: u64) -> [Vec<f64>; 2] {
-    let outcomes = (0..seeds).map(|seed| simulate(&kind.generate(seed)));
-    let mut costs: [Vec<_>; 2] = outcomes
-        .map(|it| (it.held, it.pinned))
-        .unzip::<_, _, Vec<_>, Vec<_>>()
-        .into();
-    costs
-        .iter_mut()
-        .for_each(|cost| cost.sort_by(f64::total_cmp));
-    costs
-}
-
-#[test]
-fn offload_and_optimizer_traces_hold_a_tenth_more_than_their_peak_at_most() {
-    for kind in [Kind::OffloadFixed, Kind::OffloadVarlen, Kind::Optimizer] {
-        let [held, pinned] = costs(kind, 40);
-        assert!(
-            held[39] <= 1.10 && pinned[39] <= 4.0,
-            "{kind:?}: {held:?} {pinned:?}"
-        );
-    }
-}
-
-#[test]
-fn of_traces_with_changing_sizes_most_hold_little_and_nine_in_ten_pin_little() {
-    for kind in [Kind::KvSwap, Kind::Loader] {
-        let [held, pinned] = costs(kind, 40);
-        assert!(
-            held[20] <= 1.35 && pinned[36] <= 4.0,
-            "{kind:?}: {held:?} {pinned:?}"
-        );
-    }
-}
-
-#[test]
-fn a_repeating_step_pins_nothing_after_the_first() {
-    for seed in 0..40 {
-        let ops = Kind::OffloadFixed.generate(seed);
-        let first_free = ops.iter().position(|op| matches!(op, Op::Free(_)));
-        assert!(Some(simulate(&ops).last_growth) < first_free, "seed {seed}");
-    }
-}
-
-#[test]
-fn a_repeating_step_with_temporaries_stops_pinning() {
-    const STEPS: usize = 12;
-    for seed in 0..40 {
-        let saved = Kind::OffloadFixed
-            .generate(seed)
-            .into_iter()
-            .map_while(|op| match op {
-                Op::Allocate(len) => Some(len),
-                Op::Free(_) => None,
-            });
-        let saved: Vec<_> = saved.collect();
-        let mut ops = Vec::new();
-        for first in (0..STEPS).map(|step| step * 2 * saved.len()) {
-            for (index, &len) in saved.iter().enumerate() {
-                let temporary = len * (1 + index % 7) / 2;
-                ops.extend([
-                    Op::Allocate(temporary),
-                    Op::Allocate(len),
-                    Op::Free(first + 2 * index),
-                ]);
-            }
-            ops.extend(
-                (0..saved.len())
-                    .rev()
-                    .map(|index| Op::Free(first + 2 * index + 1)),
-            );
-        }
-        let step = simulate(&ops).last_growth * STEPS / ops.len();
-        assert!(step < 3, "seed {seed} still pins in step {step}");
-    }
 }

@@ -1,0 +1,4 @@
+//! The properties of the arena and of the policy.
+
+mod arena;
+mod policy;
