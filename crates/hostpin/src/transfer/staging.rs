@@ -1,7 +1,11 @@
 //! Moves memory that is not pinned through a ring of pinned slots. The processor fills or empties
 //! one slot while the device copies others.
+//!
+//! A ring is as large as its queue's bytes in flight need. When a copy finds no room, the ring is
+//! replaced by one at least twice as large, until the setting or the budget stops that.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, Once};
 
 use accelerator_api::Direction;
@@ -19,6 +23,10 @@ use crate::pin::{HostSpan, Job, PinOptions, Pinned, Route, Source, pressure};
 
 const LEAST_RING: usize = 64 << 10;
 const LEAST_SLOTS: usize = 4;
+/// Slots start at multiples of a cache line.
+const LINE: usize = 64;
+/// How many short copies a queue may have in flight before the next one waits.
+const MOST_SHORT_SLOTS: usize = 256;
 /// How many slots a long copy cycles through: one being filled, one being copied, and one spare.
 const CACHED_SLOTS: usize = 3;
 
@@ -30,9 +38,10 @@ struct Rings(Mutex<Vec<Ring>>);
 
 struct Ring {
     memory: Pinned,
+    /// The length of its longest slots.
     slot_len: usize,
-    /// Offsets. The last was used last, so it is the likeliest to be in the cache.
-    free: Vec<usize>,
+    /// A larger ring could be had. Otherwise a copy that finds no room waits.
+    can_grow: bool,
     /// Slots that the device may be using, oldest first.
     busy: VecDeque<Busy>,
     /// The queue that used it last.
@@ -40,10 +49,15 @@ struct Ring {
 }
 
 struct Busy {
-    slot: usize,
+    /// Offsets in the ring.
+    slot: Range<usize>,
     end: StreamFence,
     /// What a download does with the slot once it is full.
     moves: Vec<Move>,
+}
+
+fn tag() -> Tag {
+    Tag::new("staging").unwrap_or_default()
 }
 
 pub(crate) fn drop_idle_rings(device: &Device) {
@@ -73,14 +87,44 @@ impl pressure::Cache for PerDevice<Rings> {
 }
 
 impl Rings {
-    /// A ring in which `queue` waits for no other queue.
-    fn take(&self, queue: u64) -> Option<Ring> {
+    /// A ring in which `queue` waits for no other queue, with room for `bytes` if that can be had.
+    fn take(
+        &self,
+        device: &'static Device,
+        config: &Config,
+        queue: u64,
+        bytes: usize,
+    ) -> Result<Ring> {
         let mut rings = self.0.lock();
-        if let Some(own) = rings.iter().position(|ring| ring.queue == queue) {
-            return Some(rings.swap_remove(own));
+        let own = rings.iter().position(|ring| ring.queue == queue);
+        let mut own = own.map(|index| rings.swap_remove(index));
+        drop(rings);
+        if let Some(ring) = own.take_if(|ring| ring.suits(bytes)) {
+            return Ok(ring);
         }
-        let ends: Vec<_> = rings
-            .iter()
+        let outgrown = own.as_ref().map_or(0, |ring| ring.memory.len());
+        let wanted = bytes.max(2 * outgrown);
+        if let Some(ring) = self.take_idle(wanted) {
+            return Ok(ring);
+        }
+        let most = round_up(config.staging as usize, device.unit())?;
+        let wanted = wanted.clamp(LEAST_RING, most).next_power_of_two();
+        let wanted = round_up(wanted, device.unit())?.min(most);
+        match (Ring::pay(device, config, outgrown, wanted), own) {
+            (None, Some(mut own)) => {
+                own.stop_growing();
+                Ok(own)
+            }
+            (charge, _) => Ring::new(device, config, charge, wanted, most),
+        }
+    }
+
+    /// The smallest ring that no queue is using, of those that have `bytes` or cannot grow.
+    fn take_idle(&self, bytes: usize) -> Option<Ring> {
+        let large_enough = |ring: &Ring| !ring.can_grow || ring.memory.len() >= bytes;
+        let mut rings = self.0.lock();
+        rings.sort_by_key(|ring| ring.memory.len());
+        let ends: Vec<_> = (rings.iter().filter(|ring| large_enough(ring)))
             .map(|ring| ring.busy.back().map(|busy| busy.end.clone()))
             .collect();
         drop(rings);
@@ -91,7 +135,8 @@ impl Rings {
         let mut rings = self.0.lock();
         let order = |end: Option<&StreamFence>| end.and_then(Fence::order);
         let unchanged = |ring: &Ring| {
-            order(ring.busy.back().map(|busy| &busy.end)) == order(ends[idle].as_ref())
+            large_enough(ring)
+                && order(ring.busy.back().map(|busy| &busy.end)) == order(ends[idle].as_ref())
         };
         let index = rings.iter().position(unchanged)?;
         Some(rings.swap_remove(index))
@@ -99,11 +144,34 @@ impl Rings {
 }
 
 impl Ring {
-    /// As large as the setting and the budget allow. Failing that it is pageable, and serves one call.
-    fn new(device: &'static Device, config: &Config, bytes_to_move: usize) -> Result<Self> {
+    /// Charges for up to `wanted` bytes, and for more than the ring that is `outgrown` has.
+    fn pay(
+        device: &'static Device,
+        config: &Config,
+        outgrown: usize,
+        wanted: usize,
+    ) -> Option<Charge> {
+        let demand = Demand {
+            least: LEAST_RING.max(outgrown + 1).next_multiple_of(device.unit()),
+            most: wanted,
+            shared: false,
+            tag: Some(tag()),
+        };
+        (config.pin != Policy::Never)
+            .then(|| pressure::retrying(|| Charge::take(device, demand)).ok())
+            .flatten()
+    }
+
+    /// A ring of the size that was charged. If nothing was, it is pageable, and serves one call.
+    fn new(
+        device: &'static Device,
+        config: &Config,
+        charge: Option<Charge>,
+        wanted: usize,
+        most: usize,
+    ) -> Result<Self> {
         static SIGNED_UP: Once = Once::new();
         SIGNED_UP.call_once(|| pressure::sign_up(&IDLE));
-        let tag = Tag::new("staging").unwrap_or_default();
         let policy = if config.pin == Policy::Never {
             Policy::Never
         } else {
@@ -111,39 +179,58 @@ impl Ring {
         };
         let options = PinOptions::default()
             .policy(policy)
-            .tag(tag)
+            .tag(tag())
             .wipe_on_fork(true);
-        let most = round_up(config.staging as usize, device.unit())?;
-        let demand = Demand {
-            least: LEAST_RING.next_multiple_of(device.unit()),
-            most,
-            shared: false,
-            tag: Some(tag),
-        };
-        let charge = (policy != Policy::Never)
-            .then(|| pressure::retrying(|| Charge::take(device, demand)).ok())
-            .flatten();
-        let len = charge
-            .as_ref()
-            .map_or(bytes_to_move.clamp(LEAST_RING, most), Charge::bytes);
+        let len = charge.as_ref().map_or(wanted, Charge::bytes);
         let mapping = device.map(len, 1)?;
         mapping.place(&options.placement(device, config));
         let job = Job::new(device, Kind::Own, mapping.range(), Source::Fresh, &options)?;
         job.charge.set(charge);
         // SAFETY: the range is the mapping's.
         let memory = unsafe { Pinned::new(&job, Box::new(mapping)) }?;
-        let slot_len = (len / LEAST_SLOTS).min(SHARE * config.thread_count()) & !63;
-        let free = (0..len / slot_len)
-            .rev()
-            .map(|index| index * slot_len)
-            .collect();
-        Ok(Self {
+        let mut ring = Self {
             memory,
-            slot_len,
-            free,
+            slot_len: (most / LEAST_SLOTS).min(SHARE * config.thread_count()) & !(LINE - 1),
+            can_grow: true,
             busy: VecDeque::new(),
             queue: 0,
-        })
+        };
+        if len < wanted || len == most {
+            ring.stop_growing();
+        }
+        Ok(ring)
+    }
+
+    /// From now on long copies must go round it, so it needs several slots.
+    fn stop_growing(&mut self) {
+        self.can_grow = false;
+        self.slot_len = self.slot_len.min(self.memory.len() / LEAST_SLOTS) & !(LINE - 1);
+    }
+
+    /// Whether it has room for all of a copy of `bytes`, or is as large as it can be.
+    fn suits(&mut self, bytes: usize) -> bool {
+        while self.can_grow && self.room_for(bytes).is_none() {
+            if !(self.busy.front()).is_some_and(|oldest| oldest.end.has_passed()) {
+                return false;
+            }
+            // Only uploads outlast their call, so there is nothing to move out of the slot.
+            self.busy.pop_front();
+        }
+        true
+    }
+
+    /// The lowest free range of `len` bytes. It is used most, so it is the likeliest to be cached.
+    fn room_for(&self, len: usize) -> Option<Range<usize>> {
+        let mut taken: Vec<_> = self.busy.iter().map(|busy| &busy.slot).collect();
+        taken.sort_unstable_by_key(|slot| slot.start);
+        let mut start = 0;
+        for slot in taken {
+            if slot.start - start >= len {
+                break;
+            }
+            start = slot.end;
+        }
+        (self.memory.len() - start >= len).then(|| start..start + len.next_multiple_of(LINE))
     }
 
     fn span(&self) -> HostSpan<'_> {
@@ -158,8 +245,8 @@ impl Ring {
 
     /// While more is `left` than the ring holds, the caller must wait for the device in any case.
     /// It then waits early, so that few slots are in use and they stay in the cache.
-    fn next_slot(&mut self, left: usize, threads: usize) -> Result<usize> {
-        if self.free.is_empty()
+    fn next_slot(&mut self, left: usize, threads: usize) -> Result<Range<usize>> {
+        if self.busy.len() >= MOST_SHORT_SLOTS.max(self.memory.len() / self.slot_len)
             || (left > self.memory.len() && self.busy.len() >= CACHED_SLOTS)
             || self
                 .busy
@@ -168,7 +255,12 @@ impl Ring {
         {
             self.retire_oldest(threads)?;
         }
-        Ok(self.free.pop().expect("a slot is free or busy"))
+        loop {
+            match self.room_for(left.clamp(1, self.slot_len)) {
+                Some(slot) => return Ok(slot),
+                None => self.retire_oldest(threads)?,
+            }
+        }
     }
 
     fn retire_oldest(&mut self, threads: usize) -> Result<()> {
@@ -177,7 +269,6 @@ impl Ring {
             // SAFETY: the device has filled the slot. Moves exist only within their own call,
             // which holds their destinations: it retires them all, or drops the ring.
             unsafe { copy_all(&oldest.moves, threads) };
-            self.free.push(oldest.slot);
             self.busy.pop_front();
         }
         Ok(())
@@ -198,16 +289,13 @@ impl Copies<'_> {
         let (device, config, queue) = (self.device(), config::current()?, self.stream.queue());
         let (threads, upload) = (config.thread_count(), self.direction == Direction::Upload);
         let mut bytes_left = parts.iter().map(|part| part.len).sum();
-        let mut ring = match IDLE.of(device).take(queue) {
-            Some(ring) => ring,
-            None => Ring::new(device, &config, bytes_left)?,
-        };
+        let mut ring = IDLE.of(device).take(device, &config, queue, bytes_left)?;
         let mut left = Cutter { parts, done: 0 };
         while !left.parts.is_empty() {
             let slot = ring.next_slot(bytes_left, threads)?;
-            bytes_left = bytes_left.saturating_sub(ring.slot_len);
+            bytes_left = bytes_left.saturating_sub(slot.len());
             let (staged, mut moves) =
-                left.fill(host, ring.span().start, slot, ring.slot_len, upload);
+                left.fill(host, ring.span().start, slot.start, slot.len(), upload);
             if upload {
                 // SAFETY: the caller holds the sources, and the slot is ours and idle.
                 unsafe { copy_all(&std::mem::take(&mut moves), threads) };

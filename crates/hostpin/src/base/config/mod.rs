@@ -55,7 +55,7 @@ pub struct Config {
     pub max_cached: Option<u64>,
     /// Whether the pool takes its memory from the vendor's pinned allocator.
     pub vendor_alloc: bool,
-    /// The bytes of the ring that pageable memory is copied through: 16 MiB by default, and at
+    /// The most bytes of a ring that pageable memory is copied through: 16 MiB by default, and at
     /// least 64 KiB.
     pub staging: u64,
     /// The most copies in one call of the vendor's batch function: 1024 by default. With 0 or 1

@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use hostpin::Stream;
 use hostpin_testkit::Vendor;
 
 use crate::rig::{KIB, MIB, pattern, setup};
@@ -67,6 +68,47 @@ fn a_full_ring_waits_for_its_own_stream_and_holds_up_no_other() {
         sim.release_all();
         assert!(rig.contents(&slow.join().unwrap().wait().unwrap().1) == pattern(1, MIB));
     });
+}
+
+#[test]
+fn rings_are_sized_by_the_bytes_in_flight() {
+    let shapes = [(16, 1, 64), (16, 1, MIB), (1, 200, 1000), (2, 6, 300 * KIB)];
+    for (streams, copies, len) in shapes {
+        setup().on(Vendor::Cuda, |rig| {
+            let streams = Vec::from_iter((0..streams).map(|_| rig.gpu.stream().unwrap()));
+            let turns = streams.iter().cycle().take(streams.len() * copies);
+            let turns = Vec::from_iter(turns.map(|stream| (stream, rig.device(len))));
+            rig.sim().hold_all();
+            let start = |((stream, device), seed): ((&Stream, _), _)| {
+                stream.upload(pattern(seed, len), device).unwrap()
+            };
+            let started = Vec::from_iter(turns.into_iter().zip(0..).map(start));
+            let each = (4 * copies * len).max(64 * KIB);
+            assert!(rig.pinned_bytes() <= streams.len() * each);
+            rig.sim().release_all();
+            for (copy, seed) in started.into_iter().zip(0..) {
+                assert!(rig.contents(&copy.wait().unwrap().1) == pattern(seed, len));
+            }
+        });
+    }
+}
+
+#[test]
+fn a_ring_grows_for_a_long_copy_as_far_as_the_budget_lets_it() {
+    for (budget, ring) in [("budget:8MiB", 4 * MIB), ("budget:64KiB", 64 * KIB)] {
+        setup().conf(budget).on(Vendor::Cuda, |rig| {
+            let stream = rig.gpu.stream().unwrap();
+            for len in [100, 3 * MIB, 100, 4 * MIB] {
+                let copy = stream.upload(pattern(1, len), rig.device(len)).unwrap();
+                assert!(rig.contents(&copy.wait().unwrap().1) == pattern(1, len));
+            }
+            assert_eq!(
+                (rig.pinned_bytes(), rig.sim().get("pageable_copies")),
+                (ring, 0)
+            );
+            assert!(rig.sim().calls("register") <= 2);
+        });
+    }
 }
 
 #[test]
