@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use super::block::{Block, Home};
 use super::class::{GRANULE, LARGE_GRANULE, Size, capacity_for};
+use super::growth::REACH;
 use super::local::{self, with_own_or_new};
-use super::slab::Role;
+use super::slab::{Role, Slab};
 use super::state::{Leaving, Search, State};
 use super::{AllocOptions, Shared, trace};
 use crate::base::os::background::TimeLimit;
@@ -219,6 +220,10 @@ impl Shared {
             if let Some(block) = self.scavenge(request) {
                 return Ok((block, false));
             }
+            let role = self.role_for(request, config);
+            if let Some(slab) = self.recall(request.capacity, request.align, usize::MAX, role) {
+                return Ok(self.take_from_new(request, slab));
+            }
             let grow = || self.grow_by(request, request.capacity, config);
             error = match pressure::retry_after(error, limit, grow) {
                 Err(error) if error.shortfall().is_some() => error,
@@ -238,19 +243,32 @@ impl Shared {
         limit: TimeLimit,
         config: &Config,
     ) -> Result<Found> {
-        let largest = self.device.largest_registration();
-        let (wanted, released) = self.locked(request.size, |state, leaving| {
-            let wanted = state
-                .plan(request.size, request.capacity, leaving)
-                .min(largest);
-            state.growth.coming += wanted;
-            (wanted, !leaving.slabs.is_empty())
+        let role = self.role_for(request, config);
+        let (planned, released) = self.locked(request.size, |state, leaving| {
+            let planned = state.plan(request.size, request.capacity, leaving);
+            state.growth.coming += planned;
+            (planned, !leaving.slabs.is_empty())
         });
-        if released {
-            self.device.janitor.settle(limit);
-        }
-        let grown = self.grow_by(request, wanted, config);
-        self.state.lock().growth.coming -= wanted;
+        let mut wanted = match role {
+            Role::Single => request.capacity,
+            _ => planned,
+        };
+        let most = wanted.saturating_mul(REACH);
+        let grown = match self.recall(request.capacity, request.align, most, role) {
+            Some(slab) => Ok(self.take_from_new(request, slab)),
+            None => {
+                if released {
+                    self.device.janitor.settle(limit);
+                }
+                // Slabs are piling up, and none will do. Room to spare makes the pile geometric.
+                if self.departing_bytes() / 2 >= request.capacity {
+                    wanted = wanted.max(request.capacity + request.capacity / 2);
+                }
+                wanted = wanted.min(self.device.largest_registration());
+                self.grow_by(request, wanted, config)
+            }
+        };
+        self.state.lock().growth.coming -= planned;
         match grown {
             // The driver or the machine may have room for the block, if not for a whole slab.
             Err(error) if wanted > request.capacity && is_not_ours(&error) => {
@@ -260,36 +278,36 @@ impl Shared {
         }
     }
 
+    fn role_for(&self, request: Request, config: &Config) -> Role {
+        let most = self.options.max_cached.or(config.max_cached);
+        let uncached = most.is_some_and(|most| request.len as u64 > most);
+        // Such a slab has seams, across which a smaller block must never be cut.
+        let in_pieces = request.capacity > self.device.largest_registration();
+        match uncached || in_pieces {
+            true => Role::Single,
+            false => Role::Ordinary,
+        }
+    }
+
     fn grow_by(
         self: &Arc<Self>,
         request: Request,
-        mut wanted: usize,
+        wanted: usize,
         config: &Config,
     ) -> Result<Found> {
-        let Request {
-            capacity,
-            align,
-            size,
-            ..
-        } = request;
-        let uncached = self
-            .options
-            .max_cached
-            .or(config.max_cached)
-            .is_some_and(|most| request.len as u64 > most);
-        // Such a slab has seams, across which a smaller block must never be cut.
-        let in_pieces = capacity > self.device.largest_registration();
-        let mut role = Role::Ordinary;
-        if uncached || in_pieces {
-            (wanted, role) = (capacity, Role::Single);
-        }
-        let slab = self.pin_slab(capacity, wanted, align, role, config)?;
+        let role = self.role_for(request, config);
+        let slab = self.pin_slab(request.capacity, wanted, request.align, role, config)?;
+        Ok(self.take_from_new(request, slab))
+    }
+
+    /// Adds a slab, and takes the block from it.
+    fn take_from_new(self: &Arc<Self>, request: Request, slab: Slab) -> Found {
         let zeroed = slab.zeroed;
-        let block = self.locked(size, |state, _| {
-            let home = state.add_and_take(size, slab, capacity, align);
+        let block = self.locked(request.size, |state, _| {
+            let home = state.add_and_take(request.size, slab, request.capacity, request.align);
             self.hand_out(state, request, home)
         });
-        Ok((block, zeroed))
+        (block, zeroed)
     }
 
     /// Frees a block that nothing uses, and that the thread's cache did not take.

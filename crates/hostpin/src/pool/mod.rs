@@ -21,6 +21,7 @@ mod block;
 mod buffer;
 mod cache;
 mod class;
+mod departed;
 mod depot;
 mod growth;
 mod ledger;

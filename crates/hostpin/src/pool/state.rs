@@ -7,6 +7,7 @@ use super::arena::{Arena, Gap};
 use super::block::{Block, Home};
 use super::cache::{Cache, Contents, Cut};
 use super::class::Size;
+use super::departed::Departed;
 use super::depot::Depot;
 use super::growth::{self, Growth};
 use super::ledger::{Ledger, Level};
@@ -18,6 +19,7 @@ pub(super) struct State {
     small: Arena<Slab>,
     large: Arena<Slab>,
     pub(super) growth: Growth,
+    pub(super) departed: Departed,
     /// How many blocks have been handed out under the lock.
     pub(super) serial: u64,
     pub(super) caches: Vec<Arc<Cache>>,
@@ -240,6 +242,7 @@ impl State {
         let slab = self.arena(arena).remove(idle);
         self.slabs_released += 1;
         self.reserved_slabs -= usize::from(slab.role == Role::Reserved);
+        self.departed.note(&slab);
         leaving.slabs.push(slab);
     }
 }

@@ -35,7 +35,7 @@ pub struct PoolStats {
     pub allocations: u64,
     /// Buffers dropped.
     pub frees: u64,
-    /// Slabs pinned.
+    /// Slabs pinned, or taken back while they waited to be unregistered.
     pub slabs_pinned: u64,
     /// Slabs given up.
     pub slabs_released: u64,

@@ -6,6 +6,7 @@ mod fences;
 mod model;
 mod reclaiming;
 mod shortages;
+mod stalls;
 mod vendor_slabs;
 
 use std::sync::Arc;
