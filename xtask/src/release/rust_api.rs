@@ -31,24 +31,32 @@ pub fn facts(sh: &Shell) -> Result<Vec<(String, Facts)>> {
     Ok(records)
 }
 
-/// Gives each fact the spelling that it was `recorded` in. Outside `hostpin`'s own record, rustdoc
-/// names its types by the private modules that define them, and moving one there breaks nothing.
+/// Gives each fact the spelling that it was `recorded` in, where no program can tell the two apart.
 pub fn spelled_as(recorded: &Facts, now: Facts, record: &str) -> Facts {
-    if record == "rust/hostpin" {
-        return now;
-    }
-    let known: HashMap<_, _> = recorded
-        .iter()
-        .map(|it| (without_modules(it), it))
-        .collect();
-    let respell = |fact: String| {
-        known
-            .get(&without_modules(&fact))
-            .map_or(fact, |&it| it.clone())
+    let essence = |fact: &str| {
+        // Private fields may have names or not.
+        let tuple = fact
+            .strip_suffix("(_)")
+            .filter(|_| fact.starts_with("pub struct"));
+        match tuple.unwrap_or(fact) {
+            fact if record == "rust/hostpin" => fact.to_owned(),
+            fact => without_modules(fact),
+        }
     };
-    now.into_iter().map(respell).collect()
+    let known: HashMap<_, _> = recorded.iter().map(|it| (essence(it), it)).collect();
+    // A closed list begins with its item's name. One that no other fact names is of a hidden item.
+    let is_hidden = |fact: &str| {
+        let list = (fact.split_once(" has only {")).or(fact.split_once(" requires only {"));
+        list.is_some_and(|(name, _)| !now.iter().any(|it| it.contains(&format!("::{name}"))))
+    };
+    let respell = |fact: &String| match known.get(&essence(fact)) {
+        Some(&spelling) => Some(spelling.clone()),
+        None => (!is_hidden(fact)).then(|| fact.clone()),
+    };
+    now.iter().filter_map(respell).collect()
 }
 
+/// In other crates, rustdoc names `hostpin`'s types by the private modules that define them.
 fn without_modules(fact: &str) -> String {
     let in_modules = |it: char| it.is_ascii_lowercase() || it == '_' || it == ':';
     let mut pieces = fact.split("hostpin::");

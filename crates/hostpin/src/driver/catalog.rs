@@ -162,6 +162,10 @@ fn files_in(folder: &Path) -> Vec<PathBuf> {
 #[derive(Clone, Copy)]
 pub struct DriverInfo(&'static Driver);
 
+// No user's code runs under a driver's locks, so a panic leaves nothing there half changed.
+impl std::panic::UnwindSafe for DriverInfo {}
+impl std::panic::RefUnwindSafe for DriverInfo {}
+
 impl DriverInfo {
     /// The driver that [`Accelerator::open`](crate::Accelerator::open) would use for `name`.
     pub fn named(name: &str) -> Result<Self> {

@@ -36,6 +36,11 @@ pub struct DeviceView {
     pub(crate) writable: bool,
 }
 
+// The hold does the work. The impl stays because a program may name it in a bound.
+impl Drop for DeviceView {
+    fn drop(&mut self) {}
+}
+
 /// Counts as one device view until it is dropped.
 struct CountedView(Arc<Shared>);
 

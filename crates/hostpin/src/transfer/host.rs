@@ -61,6 +61,11 @@ impl Accelerator {
     }
 }
 
+// The holds do the work. The impl stays because a program may name it in a bound.
+impl Drop for BorrowedHost {
+    fn drop(&mut self) {}
+}
+
 impl HostMemory for BorrowedHost {}
 
 impl Span for BorrowedHost {
