@@ -183,6 +183,8 @@ typedef struct hostpin_pool_options {
   hostpin_switch wipe_on_fork;
   // Takes its memory from the vendor's pinned allocator, where there is one.
   hostpin_switch vendor_alloc;
+  // The most that it has pinned at once, or 0 for no cap but the budget.
+  uint64_t max_pinned;
 } hostpin_pool_options;
 
 // What a region is made of. New memory holds zeros.
@@ -430,6 +432,9 @@ typedef struct hostpin_api {
   hostpin_status (*fence_at_free)(const void *address,
                                   struct hostpin_accelerator *accelerator,
                                   hostpin_stream stream);
+  hostpin_status (*pool_create_over)(struct hostpin_region *region,
+                                     const struct hostpin_pool_options *options,
+                                     struct hostpin_pool **pool);
 } hostpin_api;
 
 // Not pinned.
@@ -711,6 +716,13 @@ hostpin_status hostpin_default_pool(struct hostpin_accelerator *accelerator,
 hostpin_status hostpin_pool_create(struct hostpin_accelerator *accelerator,
                                    const struct hostpin_pool_options *options,
                                    struct hostpin_pool **pool);
+
+// Makes a separate pool that cuts its blocks from `region`, each from within one chunk. It never
+// grows: when it is full, allocating fails under any policy. `options` may be NULL, and only its
+// name counts. The region's memory stays until the pool, its last block and their fences have gone.
+hostpin_status hostpin_pool_create_over(struct hostpin_region *region,
+                                        const struct hostpin_pool_options *options,
+                                        struct hostpin_pool **pool);
 
 // Gives up a separate pool, whose handle no other thread may be using. Its blocks stay valid, and
 // their memory goes as they are freed.

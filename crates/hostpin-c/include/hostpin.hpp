@@ -260,6 +260,8 @@ class buffer {
   size_t len_ = 0;
 };
 
+class region;
+
 // A pool of pinned memory. Copies of it name the same pool, and its blocks may outlive them all.
 class pool {
  public:
@@ -272,6 +274,9 @@ class pool {
   pool(accelerator device, const hostpin_pool_options &options)
       : handle_(detail::result<hostpin_pool *>(hostpin_pool_create, device.get(), &options),
                 hostpin_pool_release) {}
+
+  // A pool that cuts its blocks from `source`, whose memory stays until they have all gone.
+  pool(const region &source, const hostpin_pool_options &options);
 
   buffer alloc(size_t len, const hostpin_alloc_options *options = nullptr) const {
     return buffer(detail::result<void *>(hostpin_alloc, get(), len, options), len);
@@ -385,6 +390,10 @@ class region {
   detail::owner<hostpin_region, hostpin_region_release> handle_;
   hostpin_region_info info_;
 };
+
+inline pool::pool(const region &source, const hostpin_pool_options &options)
+    : handle_(detail::result<hostpin_pool *>(hostpin_pool_create_over, source.get(), &options),
+              hostpin_pool_release) {}
 
 }  // namespace hostpin
 

@@ -84,6 +84,8 @@ pub struct hostpin_pool_options {
     pub wipe_on_fork: hostpin_switch,
     /// Takes its memory from the vendor's pinned allocator, where there is one.
     pub vendor_alloc: hostpin_switch,
+    /// The most that it has pinned at once, or 0 for no cap but the budget.
+    pub max_pinned: u64,
 }
 
 /// How a region or a registration is pinned.
@@ -228,6 +230,7 @@ pub(crate) unsafe fn pool_options(given: *const hostpin_pool_options) -> Result<
         .set(name, PoolOptions::name)
         .set(numa, PoolOptions::numa)
         .set(unless_zero(given.max_cached), PoolOptions::max_cached)
+        .set(unless_zero(given.max_pinned), PoolOptions::max_pinned)
         .set(policy(given.policy)?, PoolOptions::policy)
         .set(
             switch(given.huge_pages, "huge_pages")?,

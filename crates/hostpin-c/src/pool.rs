@@ -10,6 +10,7 @@ use crate::accelerator::{hostpin_accelerator, opened};
 use crate::args;
 use crate::handles::released;
 use crate::options::{hostpin_pool_options, pool_options};
+use crate::region::{REGIONS, hostpin_region};
 use crate::status::{Failure, Result, enter, hostpin_status};
 
 /// A pool of pinned memory. All pools share the process's budget.
@@ -71,6 +72,24 @@ pub unsafe extern "C" fn hostpin_pool_create(
             let pool = opened(accelerator)?
                 .inner
                 .new_pool(pool_options(options)?)?;
+            Ok(ptr::from_ref(new_handle(pool, false)).cast_mut())
+        })
+    }
+}
+
+/// Makes a separate pool that cuts its blocks from `region`, each from within one chunk. It never
+/// grows: when it is full, allocating fails under any policy. `options` may be NULL, and only its
+/// name counts. The region's memory stays until the pool, its last block and their fences have gone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hostpin_pool_create_over(
+    region: *mut hostpin_region,
+    options: *const hostpin_pool_options,
+    pool: *mut *mut hostpin_pool,
+) -> hostpin_status {
+    // SAFETY: the crate's contract, and this crate makes no slice of a block that has a user.
+    unsafe {
+        args::enter_making(pool, "pool", || {
+            let pool = REGIONS.get(region)?.new_pool(pool_options(options)?)?;
             Ok(ptr::from_ref(new_handle(pool, false)).cast_mut())
         })
     }

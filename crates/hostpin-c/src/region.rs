@@ -94,7 +94,7 @@ unsafe impl Prefixed for hostpin_backing {}
 // SAFETY: as above.
 unsafe impl Prefixed for hostpin_region_info {}
 
-static REGIONS: Handles<Arc<Region>> = Handles::new("region");
+pub(crate) static REGIONS: Handles<Arc<Region>> = Handles::new("region");
 
 unsafe fn read_backing(given: *const hostpin_backing) -> Result<Backing> {
     if given.is_null() {

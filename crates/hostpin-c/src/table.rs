@@ -205,6 +205,11 @@ pub struct hostpin_api {
         accelerator: *mut hostpin_accelerator,
         stream: hostpin_stream,
     ) -> hostpin_status,
+    pub pool_create_over: unsafe extern "C" fn(
+        region: *mut hostpin_region,
+        options: *const hostpin_pool_options,
+        pool: *mut *mut hostpin_pool,
+    ) -> hostpin_status,
 }
 
 static API: hostpin_api = hostpin_api {
@@ -262,6 +267,7 @@ static API: hostpin_api = hostpin_api {
     reset_peaks: hostpin_reset_peaks,
     trim: hostpin_trim,
     fence_at_free: hostpin_fence_at_free,
+    pool_create_over: hostpin_pool_create_over,
 };
 
 /// The table of this copy of hostpin, for a Rust library to hand to native code.

@@ -81,7 +81,7 @@ impl Accelerator {
 
     #[pyo3(signature = (
         name = None, *, policy = None, numa = None, huge_pages = None, wipe_on_fork = None,
-        vendor_alloc = None, max_cached = None,
+        vendor_alloc = None, max_cached = None, max_pinned = None,
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new_pool(
@@ -94,6 +94,7 @@ impl Accelerator {
         wipe_on_fork: Option<bool>,
         vendor_alloc: Option<bool>,
         max_cached: Option<Size>,
+        max_pinned: Option<Size>,
     ) -> PyResult<Pool> {
         let mut options = PoolOptions::default();
         options = name.into_iter().fold(options, PoolOptions::name);
@@ -105,6 +106,7 @@ impl Accelerator {
         options = (wipe_on_fork.into_iter()).fold(options, PoolOptions::wipe_on_fork);
         options = (vendor_alloc.into_iter()).fold(options, PoolOptions::vendor_alloc);
         options = (max_cached.into_iter()).fold(options, |o, it| o.max_cached(it.0 as u64));
+        options = (max_pinned.into_iter()).fold(options, |o, it| o.max_pinned(it.0 as u64));
         call(py, || self.0.new_pool(options)).map(Pool::new)
     }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use hostpin::bindings::{self, Usage};
-use hostpin::{Advice, Error, ErrorKind, Location, PinOptions, Policy};
+use hostpin::{Advice, Error, ErrorKind, Location, PinOptions, Policy, PoolOptions};
 use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyDict, PyTuple, PyWeakrefReference};
 
@@ -19,6 +19,7 @@ use crate::error::{invalid, raise};
 use crate::handle::{Handle, HostMemory, Owner, Registered};
 use crate::interpreter::{Slow, call, released};
 use crate::layout::{BYTE, Layout};
+use crate::pool::Pool;
 use crate::transfer::Stream;
 
 /// What a region is made of.
@@ -205,6 +206,16 @@ impl Region {
             let all = accelerator.map_or_else(|| region.chunks(), |on| region.chunks_on(&on.0))?;
             Ok(chunks(&all))
         })
+    }
+
+    #[pyo3(signature = (name = None))]
+    fn new_pool(this: &Bound<'_, Self>, name: Option<String>) -> PyResult<Pool> {
+        if !this.as_super().get().writable {
+            return Err(invalid(this.py(), "a read-only region cannot have a pool"));
+        }
+        let options = (name.into_iter()).fold(PoolOptions::default(), PoolOptions::name);
+        // SAFETY: this package makes no slice of a block that has a user.
+        Self::with(this, |region| unsafe { region.new_pool(options) }).map(Pool::new)
     }
 
     #[getter]

@@ -48,18 +48,18 @@ pub fn block_at(address: usize) -> Option<Range<usize>> {
 
 /// Whether the block that starts at `start` is pinned.
 pub fn state_of_block(start: usize) -> PinState {
-    let state = |slab: &Arc<Record>| {
-        Entry::of(slab)
+    let state = |record: &Arc<Record>| {
+        Entry::of(record)
             .map(Entry::state)
-            .or_else(|| slab.pageable.get().copied().map(PinState::Pageable))
+            .or_else(|| record.pageable.get().copied().map(PinState::Pageable))
     };
-    let slabs = index::at(start)
-        .into_iter()
-        .filter(|it| it.kind == Kind::Slab);
-    slabs
-        .rev()
-        .find_map(|slab| state(&slab))
-        .unwrap_or(PinState::Pageable(Reason::Policy))
+    let around = index::at(start);
+    let Some(slab) = around.iter().rposition(|it| it.kind == Kind::Slab) else {
+        return PinState::Pageable(Reason::Policy);
+    };
+    // The slabs of a pool over a region are pinned by an older record, or by someone else.
+    let mut outward = around[..=slab].iter().rev();
+    outward.find_map(state).unwrap_or(PinState::Foreign)
 }
 
 /// Keeps `region` until the result is dropped. In a forked child it keeps nothing.

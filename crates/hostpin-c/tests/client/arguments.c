@@ -49,6 +49,7 @@ TEST(every_null_pointer_is_an_error) {
   NULL_IS_REFUSED(hostpin_default_pool(gpu, NULL));
   NULL_IS_REFUSED(hostpin_pool_create(NULL, NULL, &made));
   NULL_IS_REFUSED(hostpin_pool_create(gpu, NULL, NULL));
+  NULL_IS_REFUSED(hostpin_pool_create_over(NULL, NULL, &made));
   NULL_IS_REFUSED(hostpin_pool_release(NULL));
   NULL_IS_REFUSED(hostpin_pool_reserve(NULL, 64));
   NULL_IS_REFUSED(hostpin_pool_trim(NULL));

@@ -76,6 +76,41 @@ TEST(beyond_the_budget_the_policy_decides) {
   OK(hostpin_free(block));
 }
 
+TEST(a_capped_pool_refuses_what_the_budget_would_grant) {
+  hostpin_pool_options options = HOSTPIN_INIT(hostpin_pool_options);
+  hostpin_pool *capped;
+  void *block, *more;
+  options.max_pinned = MiB;
+  OK(hostpin_pool_create(gpu, &options, &capped));
+  OK(hostpin_alloc(capped, MiB, NULL, &block));
+  FAILS(hostpin_alloc(capped, 1, NULL, &more), OVER_BUDGET, "max_pinned");
+  OK(hostpin_free(block));
+  OK(hostpin_pool_release(capped));
+}
+
+TEST(a_pool_over_a_region_keeps_it_until_the_last_block_is_freed) {
+  hostpin_backing backing = HOSTPIN_INIT(hostpin_backing);
+  hostpin_region_info whole = HOSTPIN_INIT(hostpin_region_info);
+  hostpin_block_info part = HOSTPIN_INIT(hostpin_block_info);
+  hostpin_region *region;
+  hostpin_pool *over;
+  void *block, *more;
+  backing.len = MiB;
+  OK(hostpin_region_create(gpu, &backing, NULL, &region));
+  OK(hostpin_region_get_info(region, &whole));
+  OK(hostpin_pool_create_over(region, NULL, &over));
+  OK(hostpin_alloc(over, MiB, NULL, &block));
+  OK(hostpin_find((char *)block + KiB, &part));
+  CHECK(part.start == whole.start && part.state == whole.state);
+  FAILS(hostpin_alloc(over, 1, NULL, &more), OUT_OF_MEMORY, "region");
+
+  OK(hostpin_pool_release(over));
+  FAILS(hostpin_region_close(region), IN_USE, "pool");
+  OK(hostpin_free(block));
+  OK(hostpin_region_close(region));
+  FAILS(hostpin_pool_create_over(region, NULL, &over), NOT_FOUND, "region");
+}
+
 TEST(a_separate_pools_blocks_are_counted_apart_and_outlive_it) {
   hostpin_pool_options named = HOSTPIN_INIT(hostpin_pool_options);
   hostpin_alloc_options tagged = HOSTPIN_INIT(hostpin_alloc_options);

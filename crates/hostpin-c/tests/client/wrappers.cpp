@@ -30,6 +30,18 @@ TEST(a_moved_buffer_is_freed_once_by_its_last_owner) {
         hostpin::config().find("pin:require") != std::string::npos);
 }
 
+TEST(a_buffer_outlives_its_pool_and_that_pools_region) {
+  hostpin::buffer page;
+  {
+    auto backing = HOSTPIN_INIT(hostpin_backing);
+    backing.len = MiB;
+    const hostpin::region cache(device(), backing);
+    page = hostpin::pool(cache, HOSTPIN_INIT(hostpin_pool_options)).alloc(128 * KiB);
+    CHECK(static_cast<void *>(page.data()) == cache.data());
+  }
+  CHECK(all_are(page.data(), page.size(), 0) && page.state() != HOSTPIN_STATE_PAGEABLE);
+}
+
 TEST(containers_get_pinned_and_aligned_memory_or_bad_alloc) {
   struct alignas(4096) page {
     char bytes[4096];

@@ -110,8 +110,12 @@ class Accelerator:
         wipe_on_fork: bool | None = None,
         vendor_alloc: bool | None = None,
         max_cached: _Size | None = None,
+        max_pinned: _Size | None = None,
     ) -> Pool:
-        """A separate pool. What is not given follows the settings."""
+        """A separate pool. What is not given follows the settings.
+
+        ``max_pinned`` caps what this pool has pinned at once. At the cap, ``policy`` decides.
+        """
     def region(self, backing: Backing | _Size, **options: Unpack[_PinOptions]) -> Region:
         """Maps ``backing``, faults it in on several threads, and pins it."""
     def register(self, owner: ReadableBuffer, **options: Unpack[_PinOptions]) -> Region:
@@ -294,6 +298,12 @@ class Region(HostMemory):
 
     def chunks(self, accelerator: Accelerator | None = None) -> list[Chunk]:
         """Its registrations, in order, with the addresses that ``accelerator`` uses."""
+    def new_pool(self, name: str | None = None) -> Pool:
+        """A pool that cuts its buffers from this region, each from within one chunk.
+
+        It never grows: when it is full, ``alloc`` raises under any policy. The region's memory
+        stays, and ``close`` raises, until the pool, its buffers and their fences have gone.
+        """
     @property
     def notes(self) -> list[str]:
         """What was asked for and not had, such as huge pages, with the reasons."""

@@ -60,6 +60,8 @@ pub(crate) enum Shortfall {
     Exactly(usize),
     /// A driver or the kernel refused this many bytes, and did not say how many it has left.
     AtMost(usize),
+    /// One pool's own cap was reached, so only that pool's memory would help.
+    InPool(usize),
 }
 
 impl Error {

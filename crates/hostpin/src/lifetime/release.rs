@@ -65,7 +65,9 @@ impl Hold {
         let mut state = record.state.lock();
         if manner == Manner::Alone && record.is_used_besides(&state) {
             let message = match record.is_shared() {
-                true => format!("a part of {record:?} is still registered or being copied"),
+                true => format!(
+                    "a part of {record:?} is still registered or being copied, or is in a pool"
+                ),
                 false => "a fence that the memory was given has not passed".to_owned(),
             };
             return Err(Stop::Failed(Error::new(ErrorKind::InUse, message)));

@@ -13,6 +13,7 @@ use crate::base::{Error, Failed, PinState, Result, config, process};
 use crate::driver::Accelerator;
 use crate::lifetime::{Fence, Kind};
 use crate::pin::{Chunk, Job, PinOptions, Pinned, Source};
+use crate::pool::{Pool, PoolOptions};
 
 /// A range of bytes that is pinned as a whole, outside the pools.
 ///
@@ -177,6 +178,34 @@ impl Region {
     /// [`chunks`](Self::chunks), with the addresses that another device of the driver uses.
     pub fn chunks_on(&self, accelerator: &Accelerator) -> Result<Vec<Chunk>> {
         self.pinned.chunks(accelerator.0)
+    }
+
+    /// A pool that cuts its blocks from this region, each from within one [chunk](Self::chunks).
+    ///
+    /// The pool never grows. When it is full, allocating fails under any policy, once it has waited
+    /// as long as it was told to. Of `options` only the name counts. The region's memory stays until
+    /// the pool, its last block and their fences have gone, even if the region is dropped first.
+    ///
+    /// ```
+    /// # fn main() -> hostpin::Result<()> {
+    /// use hostpin::{Accelerator, Backing, PinOptions, PoolOptions};
+    ///
+    /// let cache = Accelerator::auto()?.region(Backing::Memfd(4 << 20), &PinOptions::default())?;
+    /// // SAFETY: only the pool's blocks touch the region.
+    /// let pool = unsafe { cache.new_pool(PoolOptions::default()) }?;
+    /// let page = pool.alloc::<u8>(256 << 10)?;
+    /// assert!(page.as_ptr().addr() - cache.as_ptr().addr() < cache.len());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Safety
+    ///
+    /// A block's bytes are its own: while it has lent a slice or is being copied, nothing conflicts
+    /// with that through the region, another mapping or another process. A file behind the region is
+    /// not shortened, and no forked child uses a block of a region that is left out of children.
+    pub unsafe fn new_pool(&self, options: PoolOptions) -> Result<Pool> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { Pool::over(&self.pinned, options) }
     }
 
     /// Keeps it pinned and mapped, once dropped, until `fence` has passed.

@@ -25,7 +25,7 @@ pub struct Chunk {
 }
 
 /// What became of a wish to pin a range.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) enum Pin {
     /// This record has the registration. It is the range's own, or one around it.
     Ours(Arc<Record>),
@@ -33,10 +33,39 @@ pub(crate) enum Pin {
     Pageable(PageableCause),
 }
 
+impl Pin {
+    pub(crate) fn state(&self) -> PinState {
+        match self {
+            Self::Pageable(cause) => PinState::Pageable(cause.reason),
+            _ if process::is_forked() => PinState::Pageable(Reason::Forked),
+            _ => self.entry().map_or(PinState::Foreign, Entry::state),
+        }
+    }
+
+    pub(crate) fn why_pageable(&self) -> Option<&Error> {
+        match self {
+            Self::Pageable(cause) => cause.error.as_ref(),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn route(&self) -> Route<'_> {
+        let unpinned = self.why_pageable().map_or(Route::Direct, |_| Route::Staged);
+        self.entry().map_or(unpinned, Route::Pinned)
+    }
+
+    fn entry(&self) -> Option<&Entry> {
+        match self {
+            Self::Ours(record) => Entry::of(record),
+            _ => None,
+        }
+    }
+}
+
 /// The handle to a record. Dropping it never waits for a stream.
 pub(crate) struct Pinned {
     pub(crate) record: Hold,
-    pin: Pin,
+    pub(crate) pin: Pin,
     writable: bool,
 }
 
@@ -109,18 +138,11 @@ impl Pinned {
     }
 
     pub(crate) fn state(&self) -> PinState {
-        match &self.pin {
-            Pin::Pageable(cause) => PinState::Pageable(cause.reason),
-            _ if process::is_forked() => PinState::Pageable(Reason::Forked),
-            _ => self.entry().map_or(PinState::Foreign, Entry::state),
-        }
+        self.pin.state()
     }
 
     pub(crate) fn why_pageable(&self) -> Option<&Error> {
-        match &self.pin {
-            Pin::Pageable(cause) => cause.error.as_ref(),
-            _ => None,
-        }
+        self.pin.why_pageable()
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {
@@ -140,20 +162,12 @@ impl Pinned {
     }
 
     pub(crate) fn span(&self) -> HostSpan<'_> {
-        let unpinned = self.why_pageable().map_or(Route::Direct, |_| Route::Staged);
         HostSpan {
             start: self.record.start,
             len: self.len(),
             writable: self.writable,
-            route: self.entry().map_or(unpinned, Route::Pinned),
+            route: self.pin.route(),
             owned: Some(&self.record),
-        }
-    }
-
-    fn entry(&self) -> Option<&Entry> {
-        match &self.pin {
-            Pin::Ours(record) => Entry::of(record),
-            _ => None,
         }
     }
 
@@ -167,7 +181,7 @@ impl Pinned {
             host_address: host.start,
             device_address,
         };
-        let Some(entry) = self.entry() else {
+        let Some(entry) = self.pin.entry() else {
             return Ok(Vec::from_iter(
                 (start < end).then(|| chunk(start..end, None)),
             ));

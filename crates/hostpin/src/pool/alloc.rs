@@ -9,12 +9,13 @@ use super::block::{Block, Home};
 use super::class::{GRANULE, LARGE_GRANULE, Size, capacity_for};
 use super::growth::REACH;
 use super::local::{self, with_own_or_new};
+use super::over_region::OverRegion;
 use super::slab::{Role, Slab};
 use super::state::{Leaving, Search, State};
 use super::{AllocOptions, Shared, trace};
 use crate::base::os::background::TimeLimit;
 use crate::base::os::round_up;
-use crate::base::{Config, Error, ErrorKind, Policy, Result, Tag, config, process};
+use crate::base::{Config, Error, ErrorKind, Policy, Result, Shortfall, Tag, config, process};
 use crate::lifetime::fence;
 use crate::pin::pageable::PageableCause;
 use crate::pin::{budget, pressure};
@@ -63,7 +64,7 @@ impl Shared {
 
     fn find(self: &Arc<Self>, request: Request, options: &AllocOptions) -> Result<Found> {
         let chosen = options.policy.or(self.options.pin.policy);
-        if chosen != Some(Policy::Never) {
+        if chosen != Some(Policy::Never) || self.region.is_some() {
             // A sweep frees blocks into this thread's cache.
             let cached = || local::take(self, request.len, request.align, request.tag);
             let reuse = || cached().or_else(|| self.reuse(request));
@@ -75,6 +76,9 @@ impl Shared {
             if let Some(block) = reuse().or_else(|| skipped_some.then(after_the_rest)?) {
                 return Ok((block, false));
             }
+        }
+        if let Some(region) = &self.region {
+            return self.wait_in(region, request, options.wait);
         }
         let config = config::current()?;
         let cause = match chosen.unwrap_or(config.pin) {
@@ -200,22 +204,42 @@ impl Shared {
         })
     }
 
+    /// A pool over a region cannot grow, and its blocks lie nowhere else under any policy.
+    fn wait_in(
+        self: &Arc<Self>,
+        region: &OverRegion,
+        request: Request,
+        wait: Duration,
+    ) -> Result<Found> {
+        let mut patience = Patience::new(wait);
+        while request.capacity <= region.longest {
+            if let Some(block) = self.scavenge(request) {
+                return Ok((block, false));
+            }
+            if !patience.pause() {
+                break;
+            }
+        }
+        Err(region.refusal(request.capacity))
+    }
+
     fn pin_within(
         self: &Arc<Self>,
         request: Request,
         wait: Duration,
         config: &Config,
     ) -> Result<Found> {
-        let (started, limit) = (Instant::now(), TimeLimit::for_allocating());
-        if request.capacity as u64 > budget::limit_for(self.device)? {
-            // It can never fit, so nothing is given up for it. The budget words the error.
+        let (mut patience, limit) = (Patience::new(wait), TimeLimit::for_allocating());
+        if request.capacity > self.cap.limit
+            || request.capacity as u64 > budget::limit_for(self.device)?
+        {
+            // It can never fit, so nothing is given up for it. The limit words the error.
             return self.grow_by(request, request.capacity, config);
         }
         let mut error = match self.grow(request, limit, config) {
             Err(error) if error.shortfall().is_some() => error,
             done => return done,
         };
-        let mut pause = Duration::from_micros(50);
         loop {
             if let Some(block) = self.scavenge(request) {
                 return Ok((block, false));
@@ -224,16 +248,19 @@ impl Shared {
             if let Some(slab) = self.recall(request.capacity, request.align, usize::MAX, role) {
                 return Ok(self.take_from_new(request, slab));
             }
-            let grow = || self.grow_by(request, request.capacity, config);
-            error = match pressure::retry_after(error, limit, grow) {
+            let grow =
+                || self.within_cap(limit, || self.grow_by(request, request.capacity, config));
+            let outcome = match error.shortfall() {
+                Some(Shortfall::InPool(_)) => grow(),
+                _ => Err(error),
+            };
+            error = match outcome.or_else(|error| pressure::retry_after(error, limit, grow)) {
                 Err(error) if error.shortfall().is_some() => error,
                 done => return done,
             };
-            let Some(left) = wait.checked_sub(started.elapsed()) else {
+            if !patience.pause() {
                 return Err(error);
-            };
-            std::thread::sleep(pause.min(left));
-            pause = (pause * 2).min(Duration::from_millis(2));
+            }
         }
     }
 
@@ -351,7 +378,8 @@ impl Shared {
         let mut left = if policy == Policy::Never { 0 } else { bytes };
         while left > 0 {
             let len = left.min(largest);
-            let slab = pressure::retrying(|| self.pin_slab(len, len, 1, Role::Reserved, &config));
+            let pin = || self.pin_slab(len, len, 1, Role::Reserved, &config);
+            let slab = pressure::retrying(|| self.within_cap(TimeLimit::for_allocating(), pin));
             slabs.push(slab.map_err(|error| {
                 error.context(format_args!(
                     "cannot reserve {}",
@@ -366,6 +394,31 @@ impl Shared {
         }
         state.drain_all(&[], &mut Leaving::default());
         Ok(())
+    }
+}
+
+/// How long an allocation may still wait for memory to come back.
+struct Patience {
+    started: Instant,
+    limit: Duration,
+    next_pause: Duration,
+}
+
+impl Patience {
+    fn new(limit: Duration) -> Self {
+        Self {
+            started: Instant::now(),
+            limit,
+            next_pause: Duration::from_micros(50),
+        }
+    }
+
+    /// Sleeps a little longer than the last time, unless the time is up.
+    fn pause(&mut self) -> bool {
+        let left = self.limit.checked_sub(self.started.elapsed());
+        left.inspect(|&left| std::thread::sleep(self.next_pause.min(left)));
+        self.next_pause = (self.next_pause * 2).min(Duration::from_millis(2));
+        left.is_some()
     }
 }
 

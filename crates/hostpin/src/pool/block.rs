@@ -9,7 +9,7 @@ use super::class::Size;
 use super::{Shared, local, trace};
 use crate::base::{Tag, process};
 use crate::lifetime::{Hold, Kind, Record, fence, index};
-use crate::pin::Pinned;
+use crate::pin::{Pin, Pinned};
 
 pub(super) struct Block {
     pub(super) start: usize,
@@ -60,6 +60,15 @@ impl Block {
         match &self.home {
             Home::Slab { slab, .. } => slab,
             Home::Unpooled(memory) => &memory.record,
+        }
+    }
+
+    /// What became of the wish to pin it, unless its slab has a registration of its own.
+    #[inline]
+    pub(super) fn outer_pin(&self) -> Option<&Pin> {
+        match &self.home {
+            Home::Slab { .. } => self.pool.region.as_ref().map(|region| &region.pin),
+            Home::Unpooled(memory) => Some(&memory.pin),
         }
     }
 
@@ -131,6 +140,11 @@ impl Block {
         let mut inside = Vec::new();
         if self.slab().is_shared() {
             inside = index::overlapping(self.start..self.start + self.capacity);
+            // What is older than the slab lies around it, as a pool's region does.
+            let slab = inside
+                .iter()
+                .position(|it| std::ptr::eq(&**it, self.slab()));
+            inside.drain(..slab.unwrap_or(0));
             inside.retain(|it| matches!(it.kind, Kind::Lent | Kind::Raw | Kind::Use));
         }
         if !in_use && inside.is_empty() {

@@ -7,7 +7,7 @@ use std::{fmt, ptr, slice};
 
 use bytemuck::Pod;
 
-use super::block::{Block, Home};
+use super::block::Block;
 use crate::base::{Error, PinState, Reason, process};
 use crate::lifetime::Fence;
 use crate::pin::registry::Entry;
@@ -35,9 +35,9 @@ impl<T> Buffer<T> {
 
     /// Whether it is pinned.
     pub fn state(&self) -> PinState {
-        match self.block.as_ref().map(|block| &block.home) {
-            Some(Home::Unpooled(memory)) => memory.state(),
-            _ => self
+        match self.block.as_ref().and_then(|block| block.outer_pin()) {
+            Some(pin) => pin.state(),
+            None => self
                 .entry()
                 .map_or(PinState::Pageable(Reason::Empty), Entry::state),
         }
@@ -45,10 +45,7 @@ impl<T> Buffer<T> {
 
     /// The failure that left it pageable.
     pub fn why_pageable(&self) -> Option<&Error> {
-        match &self.block.as_ref()?.home {
-            Home::Unpooled(memory) => memory.why_pageable(),
-            Home::Slab { .. } => None,
-        }
+        self.block.as_ref()?.outer_pin()?.why_pageable()
     }
 
     /// Its first address, without making a slice, for a copy that someone else runs.
@@ -137,8 +134,11 @@ impl<T> Buffer<T> {
             start: self.as_raw().addr(),
             len: self.len * size_of::<T>(),
             writable: true,
-            // A block is pageable because nothing more may be pinned, and that includes a ring.
-            route: self.entry().map_or(Route::Direct, Route::Pinned),
+            route: match self.block.as_ref().and_then(|it| it.pool.region.as_ref()) {
+                Some(region) => region.pin.route(),
+                // A block is pageable because nothing more may be pinned, and that includes a ring.
+                None => self.entry().map_or(Route::Direct, Route::Pinned),
+            },
             owned: None,
         }
     }

@@ -4,6 +4,8 @@
 //! record like any other memory. `arena` keeps the slabs' free ranges, merging neighbours, and
 //! `growth` decides where a block goes and how large the next slab is. Both are arithmetic alone.
 //! Small and large blocks have separate arenas, so that a small one does not keep a large slab.
+//! A slab that has `departed` can be taken back until the driver has it. A pool may have a `cap` of its
+//! own, or take all its slabs from a caller's region.
 //!
 //! One lock guards a pool's `state`. Each thread also has a `cache` of the blocks that it freed
 //! last, behind a lock that only a drain contends for. A hit there touches nothing shared. No driver
@@ -20,6 +22,7 @@ mod arena;
 mod block;
 mod buffer;
 mod cache;
+mod cap;
 mod class;
 mod departed;
 mod depot;
@@ -28,6 +31,7 @@ mod ledger;
 mod local;
 mod mapped;
 mod options;
+mod over_region;
 mod reclaim;
 mod slab;
 mod state;
@@ -42,9 +46,11 @@ pub(crate) use block::free_at;
 pub use buffer::Buffer;
 use bytemuck::Pod;
 use cache::Cache;
+use cap::Cap;
 use class::Size;
 use mapped::Mapped;
 pub use options::{AllocOptions, PoolOptions};
+use over_region::OverRegion;
 use parking_lot::Mutex;
 use state::{Leaving, State};
 pub use stats::PoolStats;
@@ -75,6 +81,8 @@ struct Open(Arc<Shared>);
 pub(crate) struct Shared {
     device: &'static Device,
     options: PoolOptions,
+    cap: Cap,
+    region: Option<OverRegion>,
     /// Every allocation is recorded, so none is cached.
     traced: bool,
     /// The vendor's allocator has given memory that was not aligned for its block.
@@ -111,27 +119,7 @@ impl Accelerator {
 
     /// A separate pool.
     pub fn new_pool(&self, options: PoolOptions) -> Result<Pool> {
-        process::check()?;
-        static SIGNED_UP: Once = Once::new();
-        SIGNED_UP.call_once(|| pressure::sign_up(&reclaim::Pools));
-        let trace = config::current()?.trace.clone();
-        trace.as_deref().map(trace::start).transpose()?;
-        let (state, mapped) = Default::default();
-        let shared = Arc::new(Shared {
-            device: self.0,
-            options,
-            traced: trace.is_some(),
-            misaligns: AtomicBool::new(false),
-            state,
-            mapped,
-        });
-        let mut pools = POOLS.lock();
-        pools.retain(|pool| pool.strong_count() > 0);
-        pools.push(Arc::downgrade(&shared));
-        Ok(Pool {
-            _open: Arc::new(Open(Arc::clone(&shared))),
-            shared,
-        })
+        Pool::new(self.0, options, None)
     }
 }
 
@@ -159,6 +147,36 @@ fn default_pool(device: &'static Device) -> Result<&'static Pool> {
 }
 
 impl Pool {
+    fn new(
+        device: &'static Device,
+        options: PoolOptions,
+        region: Option<OverRegion>,
+    ) -> Result<Self> {
+        process::check()?;
+        static SIGNED_UP: Once = Once::new();
+        SIGNED_UP.call_once(|| pressure::sign_up(&reclaim::Pools));
+        let trace = config::current()?.trace.clone();
+        trace.as_deref().map(trace::start).transpose()?;
+        let (state, mapped) = Default::default();
+        let shared = Arc::new(Shared {
+            device,
+            cap: Cap::new(options.max_pinned),
+            options,
+            region,
+            traced: trace.is_some(),
+            misaligns: AtomicBool::new(false),
+            state,
+            mapped,
+        });
+        let mut pools = POOLS.lock();
+        pools.retain(|pool| pool.strong_count() > 0);
+        pools.push(Arc::downgrade(&shared));
+        Ok(Self {
+            _open: Arc::new(Open(Arc::clone(&shared))),
+            shared,
+        })
+    }
+
     /// Allocates `len` elements. They hold whatever their last user left.
     #[inline]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
@@ -196,6 +214,9 @@ impl Pool {
     /// until it is trimmed or a limit is reached. Under the policy `never` it does nothing.
     pub fn reserve(&self, bytes: usize) -> Result<()> {
         process::check()?;
+        if self.shared.region.is_some() {
+            return Err(Error::invalid("a pool over a region cannot reserve more"));
+        }
         self.shared.reserve(bytes)
     }
 

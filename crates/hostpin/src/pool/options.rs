@@ -57,6 +57,7 @@ pub struct PoolOptions {
     pub(super) wipe_on_fork: Option<bool>,
     pub(super) vendor_alloc: Option<bool>,
     pub(super) max_cached: Option<u64>,
+    pub(super) max_pinned: Option<u64>,
 }
 
 impl PoolOptions {
@@ -99,6 +100,13 @@ impl PoolOptions {
     /// Releases a block of more than `bytes` when it is freed, instead of keeping it for reuse.
     pub fn max_cached(mut self, bytes: u64) -> Self {
         self.max_cached = Some(bytes);
+        self
+    }
+
+    /// Caps the bytes that this pool has pinned at once. At the cap it acts as at the budget, but
+    /// takes nothing from other pools.
+    pub fn max_pinned(mut self, bytes: u64) -> Self {
+        self.max_pinned = Some(bytes);
         self
     }
 }

@@ -9,7 +9,7 @@ use super::mapped::Held;
 use crate::base::os::mapping::check_address_space;
 use crate::base::os::{between, round_up};
 use crate::base::system::page_size;
-use crate::base::{Config, ErrorKind, Result};
+use crate::base::{Config, Error, ErrorKind, Result};
 use crate::lifetime::{Hold, Kind};
 use crate::pin::budget::{Charge, Demand};
 use crate::pin::headroom::Headroom;
@@ -65,26 +65,32 @@ impl Shared {
         let pay = |padding: usize| {
             let least = round_up(least.saturating_add(padding), device.unit())?;
             let most = round_up(most, device.unit())?.max(least);
-            Charge::take(
+            let mut share = self.cap.take(least, most, device.unit())?;
+            let charge = Charge::take(
                 device,
                 Demand {
                     least,
-                    most,
+                    most: share.bytes,
                     shared: false,
                     tag: None,
                 },
-            )
+            )?;
+            share.shrink(charge.bytes());
+            Ok::<_, Error>((charge, share))
         };
         let by_default = config.vendor_alloc || device.has(Traits::PREFER_HOST_ALLOC);
         let wanted =
             self.options.vendor_alloc.unwrap_or(by_default) || !device.can(Capabilities::REGISTER);
         let offered = device.can(Capabilities::HOST_ALLOC);
         if !(wanted && offered) {
-            match self.register(pay(0)?, align, config) {
+            let (charge, share) = pay(0)?;
+            match self.register(charge, align, config) {
                 Err(error) if offered && error.kind() == ErrorKind::Unsupported => {}
                 record => {
+                    let record = record?;
+                    record.add_charge(Box::new(share));
                     return Ok(Slab {
-                        record: record?,
+                        record,
                         role,
                         zeroed: true,
                     });
@@ -94,9 +100,10 @@ impl Shared {
         // No vendor promises an alignment, but a slab is padded only once this one has missed it.
         let record = loop {
             let padded = align > page_size() || self.misaligns.load(Ordering::Relaxed);
-            let charge = pay(if padded { align - 1 } else { 0 })?;
+            let (charge, share) = pay(if padded { align - 1 } else { 0 })?;
             let _headroom = Headroom::take(charge.bytes())?;
             let record = Claim::allocate(device, charge)?;
+            record.add_charge(Box::new(share));
             if padded || record.start.next_multiple_of(align) + least <= record.range().end {
                 break record;
             }

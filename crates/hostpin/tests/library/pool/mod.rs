@@ -2,8 +2,10 @@
 
 mod blocks;
 mod budget;
+mod caps;
 mod fences;
 mod model;
+mod over_regions;
 mod reclaiming;
 mod shortages;
 mod stalls;
