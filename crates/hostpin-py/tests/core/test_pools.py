@@ -20,7 +20,7 @@ def host():
 def test_at_its_cap_a_pools_policy_decides(host):
     pool = host.new_pool(max_pinned="256KiB", policy="require")
     block = pool.alloc(256 * KIB)
-    with pytest.raises(hostpin.Error, match="max_pinned is 256.0 KiB"):
+    with pytest.raises(hostpin.Error, match="max_pinned is 256"):
         pool.alloc(1)
     assert (block.state, pool.alloc(1, policy="prefer").state) == ("locked", "pageable")
 

@@ -5,7 +5,6 @@
 use super::block::Block;
 use super::class::{CLASSES, class_of};
 
-#[expect(clippy::vec_box, reason = "a buffer takes its box with it")]
 pub(super) type Batch = Vec<Box<Block>>;
 
 #[derive(Default)]

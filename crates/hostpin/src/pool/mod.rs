@@ -32,6 +32,7 @@ mod local;
 mod mapped;
 mod options;
 mod over_region;
+mod pinning;
 mod reclaim;
 mod slab;
 mod state;
