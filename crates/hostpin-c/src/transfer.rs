@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::slice;
 use std::sync::Arc;
 
+use hostpin::bindings::Direction::{Download, Upload};
 use hostpin::bindings::{self, Direction};
 use hostpin::{BorrowedDevice, Failed, Part, Transfer};
 use parking_lot::Mutex;
@@ -44,42 +45,28 @@ fn file(copying: Copying, handle: *mut hostpin_transfer) -> *mut hostpin_transfe
     TRANSFERS.put(handle, Arc::new(Some(copying).into()))
 }
 
-/// The arguments that all four copies have.
-struct Request {
+/// The body of all four copies. Without `parts`, the whole of one end is copied to the other.
+unsafe fn copy(
     accelerator: *mut hostpin_accelerator,
     stream: hostpin_stream,
     direction: Direction,
-    host: (*const c_void, usize),
-    device: (u64, usize),
+    (host, host_len): (*const c_void, usize),
+    (device, device_len): (u64, usize),
+    parts: Option<(*const hostpin_part, usize)>,
     transfer: *mut *mut hostpin_transfer,
-}
-
-impl Request {
-    /// The arguments are as `hostpin_upload_parts` asks.
-    unsafe fn enter(self, parts: *const hostpin_part, count: usize) -> hostpin_status {
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            let out = args::cleared(self.transfer);
-            enter(|| self.run(&read_parts(parts, count)?, out))
-        }
-    }
-
-    unsafe fn run(self, parts: &[Part], out: Option<&mut *mut hostpin_transfer>) -> Result {
-        let (host, host_len) = self.host;
-        check_range(host, host_len)?;
+) -> hostpin_status {
+    // SAFETY: the crate's contract.
+    let out = unsafe { args::cleared(transfer) };
+    enter(|| {
         // SAFETY: the crate's contract, and the caller keeps both ends and the stream for the copy.
         let started = unsafe {
-            let accelerator = opened(self.accelerator)?;
-            let stream = stream_of(accelerator, self.stream)?;
-            let device = (accelerator.inner).borrow_device(self.device.0, self.device.1)?;
-            bindings::copy(
-                &stream,
-                self.direction,
-                host.cast(),
-                host_len,
-                device,
-                Some(parts),
-            )
+            let parts = parts.map(|(at, count)| read_parts(at, count)).transpose()?;
+            check_range(host, host_len)?;
+            let accelerator = opened(accelerator)?;
+            let stream = stream_of(accelerator, stream)?;
+            let device = accelerator.inner.borrow_device(device, device_len)?;
+            let (host, parts) = (host.cast(), parts.as_deref());
+            bindings::copy(&stream, direction, host, host_len, device, parts)
         };
         let (copying, result) = match started {
             Ok(transfer) => (Some(Ok(transfer)), Ok(())),
@@ -92,7 +79,7 @@ impl Request {
             *out = file(copying, fresh());
         }
         result
-    }
+    })
 }
 
 unsafe fn read_parts(parts: *const hostpin_part, count: usize) -> Result<Vec<Part>> {
@@ -113,14 +100,6 @@ unsafe fn read_parts(parts: *const hostpin_part, count: usize) -> Result<Vec<Par
     Ok(parts.iter().map(ours).collect())
 }
 
-fn whole(len: usize) -> hostpin_part {
-    hostpin_part {
-        host_offset: 0,
-        device_offset: 0,
-        len,
-    }
-}
-
 /// Queues a copy of `len` bytes from `host` to the address `device`.
 ///
 /// Pinned memory is copied asynchronously. Other memory is staged through a ring of pinned
@@ -139,20 +118,9 @@ pub unsafe extern "C" fn hostpin_upload(
     len: usize,
     transfer: *mut *mut hostpin_transfer,
 ) -> hostpin_status {
+    let (host, device) = ((host, len), (device, len));
     // SAFETY: the caller's promise is the same.
-    unsafe {
-        hostpin_upload_parts(
-            accelerator,
-            stream,
-            host,
-            len,
-            device,
-            len,
-            &whole(len),
-            1,
-            transfer,
-        )
-    }
+    unsafe { copy(accelerator, stream, Upload, host, device, None, transfer) }
 }
 
 /// As `hostpin_upload`, the other way. A staged download returns once it has ended.
@@ -165,20 +133,9 @@ pub unsafe extern "C" fn hostpin_download(
     len: usize,
     transfer: *mut *mut hostpin_transfer,
 ) -> hostpin_status {
+    let (host, device) = ((host.cast_const(), len), (device, len));
     // SAFETY: the caller's promise is the same.
-    unsafe {
-        hostpin_download_parts(
-            accelerator,
-            stream,
-            device,
-            len,
-            host,
-            len,
-            &whole(len),
-            1,
-            transfer,
-        )
-    }
+    unsafe { copy(accelerator, stream, Download, host, device, None, transfer) }
 }
 
 /// As `hostpin_upload`, for `count` parts of the two ranges, in no order among themselves.
@@ -196,16 +153,10 @@ pub unsafe extern "C" fn hostpin_upload_parts(
     count: usize,
     transfer: *mut *mut hostpin_transfer,
 ) -> hostpin_status {
-    let request = Request {
-        accelerator,
-        stream,
-        direction: Direction::Upload,
-        host: (host, host_len),
-        device: (device, device_len),
-        transfer,
-    };
+    let (host, device) = ((host, host_len), (device, device_len));
+    let parts = Some((parts, count));
     // SAFETY: the caller's promise is the same.
-    unsafe { request.enter(parts, count) }
+    unsafe { copy(accelerator, stream, Upload, host, device, parts, transfer) }
 }
 
 /// As `hostpin_upload_parts`, the other way.
@@ -221,16 +172,10 @@ pub unsafe extern "C" fn hostpin_download_parts(
     count: usize,
     transfer: *mut *mut hostpin_transfer,
 ) -> hostpin_status {
-    let request = Request {
-        accelerator,
-        stream,
-        direction: Direction::Download,
-        host: (host, host_len),
-        device: (device, device_len),
-        transfer,
-    };
+    let (host, device) = ((host.cast_const(), host_len), (device, device_len));
+    let parts = Some((parts, count));
     // SAFETY: the caller's promise is the same.
-    unsafe { request.enter(parts, count) }
+    unsafe { copy(accelerator, stream, Download, host, device, parts, transfer) }
 }
 
 /// Says whether the copy has ended. It does not block, and the handle stays.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub use accelerator_api::Direction;
 
 use crate::base::{Failed, PinState, Reason, Result, process};
-use crate::lifetime::{Fence, Kind, LastFence, Record, index};
+use crate::lifetime::{Fence, Hold, Kind, LastFence, Record, index};
 use crate::memory::Region;
 use crate::pin::registry::Entry;
 use crate::pool::{self, Buffer};
@@ -74,10 +74,9 @@ pub fn keep_until<F: Fence>(address: usize, fence: impl FnOnce() -> F) -> bool {
         .filter(|it| !matches!(it.kind, Kind::Slab | Kind::Raw | Kind::Use))
         .filter_map(|it| it.hold_if(|used| used.contains(&address)))
         .collect();
-    let records: Vec<&Record> = holds.iter().map(|hold| &***hold).collect();
-    let wanted = records.iter().any(|record| record.is_open());
+    let wanted = holds.iter().any(|record| record.is_open());
     if wanted {
-        Record::keep_all_until(&records, Arc::new(fence()));
+        Hold::keep_all_until(&holds, Arc::new(fence()));
     }
     wanted
 }

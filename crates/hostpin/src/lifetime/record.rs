@@ -1,28 +1,20 @@
 //! The one record of a piece of host memory, and the holds on it.
 
 use std::any::Any;
-use std::collections::HashSet;
 use std::fmt;
-use std::mem::take;
 use std::num::NonZeroUsize;
 use std::ops::{Deref, Range};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use super::fence::{Fence, Fences};
+use super::fencing::Fencing;
 use super::index;
 use crate::base::sync::{AtomicUsize, Condvar, Mutex, MutexGuard};
-use crate::base::{Reason, Result, process};
+use crate::base::{Reason, Result};
 use crate::driver::Device;
-
-/// A record with this many fences begins to forget those that have passed.
-const FEW_FENCES: usize = 8;
 
 /// A value that a record keeps for someone, and drops or gives back later.
 pub(crate) type Owned = Box<dyn Any + Send + Sync>;
-
-/// Makes a fence at the moment when a block is freed.
-pub(crate) type LastFence = Box<dyn FnOnce() -> Arc<dyn Fence> + Send>;
 
 /// What a record stands for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -83,17 +75,13 @@ pub(super) struct State {
     /// How many of its bytes are in use. For a block in a thread's cache, none is.
     len: usize,
     /// Its user has not given it up yet.
-    open: bool,
+    pub(super) open: bool,
     writable: bool,
     /// A driver is registering or unregistering it, so nobody can get a hold.
     pub(super) busy: bool,
     /// A failure to release it has been logged.
     pub(super) warned: bool,
-    pub(super) fences: Fences,
-    /// Each has the device's ordinal and the stream's handle that it stands for.
-    last_fences: Vec<((u32, u64), LastFence)>,
-    /// The count of fences at which those that have passed are next forgotten.
-    prune_at: usize,
+    pub(super) fencing: Fencing,
     /// The user's handle, while the user knows the memory only by its address.
     handle: Option<Owned>,
     /// The same for a block, whose handle is a number.
@@ -130,7 +118,6 @@ impl Hold {
     ) -> Self {
         let mut state = State {
             len: range.len(),
-            prune_at: FEW_FENCES,
             ..State::default()
         };
         state.contents.owner = Some(owner);
@@ -275,10 +262,10 @@ impl Record {
         blocks.iter().filter_map(Record::wait_and_hold).collect()
     }
 
-    /// Opens it, and keeps the `handle` of a user who knows it only by its address.
-    pub(crate) fn keep_handle(&self, len: usize, writable: bool, handle: Owned) {
+    /// Opens it as it was, and keeps the `handle` of a user who knows it only by its address.
+    pub(crate) fn keep_handle(&self, handle: Owned) {
         let mut state = self.state.lock();
-        state.open(len, writable);
+        state.open = true;
         state.handle = Some(handle);
     }
 
@@ -332,76 +319,6 @@ impl Record {
         self.shut_locked(&mut self.state.lock())
     }
 
-    /// Keeps the memory until `fence` has passed. The caller has a hold.
-    pub(crate) fn keep_until(&self, fence: Arc<dyn Fence>) {
-        Self::keep_all_until(&[self], fence);
-    }
-
-    /// [`keep_until`](Self::keep_until), for each of `records`.
-    pub(crate) fn keep_all_until(records: &[&Self], fence: Arc<dyn Fence>) {
-        if !process::is_running() {
-            return std::mem::forget(fence);
-        }
-        // Every record gets the fence before any other is polled, since polling may panic.
-        let crowded = records.iter().filter(|record| {
-            let mut state = record.state.lock();
-            state.fences.push(Arc::clone(&fence));
-            state.fences.len() >= state.prune_at
-        });
-        // Memory that lives long and is copied often must not collect fences for ever.
-        for record in crowded.collect::<Vec<_>>() {
-            record.fences_have_passed();
-        }
-    }
-
-    /// Gives it a last fence for `stream`, unless it has one. It says whether it is still open.
-    pub(crate) fn fence_at_free(&self, stream: (u32, u64), make: impl Fn() -> LastFence) -> bool {
-        let mut state = self.state.lock();
-        if state.open && state.last_fences.iter().all(|(known, _)| *known != stream) {
-            state.last_fences.push((stream, make()));
-        }
-        state.open
-    }
-
-    /// Makes the fences that were put off until the block's free.
-    pub(crate) fn make_last_fences(&self) {
-        let last = take(&mut self.state.lock().last_fences);
-        let fences: Fences = last.into_iter().map(|(_, make)| make()).collect();
-        self.state.lock().fences.extend(fences);
-    }
-
-    /// Takes all of a freed block's fences, unless it has another holder too.
-    pub(crate) fn take_fences_if_alone(&self) -> Option<Fences> {
-        let mut state = self.state.lock();
-        if self.is_shared() {
-            return None;
-        }
-        let (mut fences, last) = (take(&mut state.fences), take(&mut state.last_fences));
-        drop(state);
-        fences.extend(last.into_iter().map(|(_, make)| make()));
-        Some(fences)
-    }
-
-    /// Forgets the fences that have passed, and says whether all have.
-    pub(crate) fn fences_have_passed(&self) -> bool {
-        let address_of = |fence: &Arc<dyn Fence>| Arc::as_ptr(fence).addr();
-        let mut state = self.state.lock();
-        // A fence may add another while it is polled, which must not start this again.
-        state.prune_at = usize::MAX;
-        let all = state.fences.clone();
-        drop(state);
-        let passed: HashSet<_> = all
-            .iter()
-            .filter(|it| it.has_passed())
-            .map(address_of)
-            .collect();
-        // The lock goes before `all`, which has the last references to the user's fences.
-        let mut state = self.state.lock();
-        state.fences.retain(|it| !passed.contains(&address_of(it)));
-        state.prune_at = FEW_FENCES.max(2 * state.fences.len());
-        state.fences.is_empty()
-    }
-
     #[inline]
     fn shut_locked(&self, state: &mut State) -> bool {
         let used = self.is_used_besides(state);
@@ -415,7 +332,7 @@ impl Record {
 
     #[inline]
     pub(super) fn is_used_besides(&self, state: &State) -> bool {
-        self.is_shared() || !state.fences.is_empty() || !state.last_fences.is_empty()
+        self.is_shared() || !state.fencing.is_empty()
     }
 
     fn can_be_held(&self, state: &State) -> bool {

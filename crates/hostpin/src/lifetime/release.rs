@@ -77,8 +77,8 @@ impl Hold {
             self.spent = true;
             return Ok((None, None));
         }
-        if !state.fences.is_empty() {
-            let (fences, hold) = (std::mem::take(&mut state.fences), self.pass_on());
+        if !state.fencing.fences.is_empty() {
+            let (fences, hold) = (std::mem::take(&mut state.fencing.fences), self.pass_on());
             drop(state);
             fence::after(fences, || drop(hold));
             // Its copies may have ended long ago, and its owner must not wait for another call. A

@@ -68,10 +68,7 @@ pub(super) fn allocate(
     }
     // SAFETY: the allocation is this long, and nobody else has seen it.
     unsafe { start.write_bytes(0, len) };
-    let cause = PageableCause {
-        reason: Reason::Managed,
-        error: None,
-    };
+    let cause = PageableCause::without_error(Reason::Managed);
     record.add_charge(Box::new(Pageable::count(&cause, len, Some(options.tag))));
     Ok(Pinned::of(record, Pin::Pageable(cause), true))
 }

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::base::os::host_range;
 use crate::base::{Error, ErrorKind, PinState, Result, process};
 use crate::driver::Accelerator;
 use crate::lifetime::{Kind, index};
-use crate::pin::{Job, PinOptions, Pinned, Source};
+use crate::pin::{PinOptions, Pinned};
 
 impl Accelerator {
     /// Pins the `len` bytes at `start`, and leaves their contents alone.
@@ -35,15 +34,9 @@ impl Accelerator {
         options: &PinOptions,
     ) -> Result<PinState> {
         process::check()?;
-        let pinned = match len {
-            0 => Pinned::empty(Kind::Raw, self.0, start, Box::new(())),
-            _ => {
-                let range = host_range(start, len)?;
-                let job = Job::new(self.0, Kind::Raw, range, Source::existing(range)?, options)?;
-                // SAFETY: the caller keeps the range mapped.
-                unsafe { Pinned::new(&job, Box::new(())) }?
-            }
-        };
+        // SAFETY: the caller keeps the range mapped.
+        let (pinned, _) =
+            unsafe { Pinned::in_place(Kind::Raw, self.0, (start, len), Box::new(()), options) }?;
         let state = pinned.state();
         deposit(Box::new(pinned));
         Ok(state)
@@ -79,5 +72,5 @@ impl Accelerator {
 
 /// Leaves the handle with its own record, where the start address finds it.
 fn deposit(pinned: Box<Pinned>) {
-    Arc::clone(&pinned.record).keep_handle(pinned.len(), pinned.is_writable(), pinned);
+    Arc::clone(&pinned.record).keep_handle(pinned);
 }

@@ -7,12 +7,10 @@ use std::{fmt, ptr};
 
 use super::backing::{Backing, Opened, unlink_shared};
 use super::bytes::Access;
-use crate::base::os::mapping::advise;
-use crate::base::os::{between, host_range};
 use crate::base::{Error, Failed, PinState, Result, config, process};
 use crate::driver::Accelerator;
 use crate::lifetime::{Fence, Kind};
-use crate::pin::{Chunk, Job, PinOptions, Pinned, Source};
+use crate::pin::{Chunk, PinOptions, Pinned, Source};
 use crate::pool::{Pool, PoolOptions};
 
 /// A range of bytes that is pinned as a whole, outside the pools.
@@ -57,16 +55,7 @@ impl Accelerator {
                 placement.wipe_on_fork &= private;
                 placement.huge_pages &= !matches!(opened.source(), Source::Reserved);
                 opened.notes.extend(mapping.place(&placement));
-                let start = mapping.range().start();
-                Job::new(
-                    self.0,
-                    Kind::Own,
-                    between(start, start + opened.len),
-                    opened.source(),
-                    options,
-                )
-                // SAFETY: the range lies in the mapping.
-                .and_then(|job| Ok(unsafe { Pinned::new(&job, Box::new(mapping)) }?))
+                Pinned::of_mapping(self.0, mapping, opened.len, opened.source(), options)
             }
         };
         if let (Err(_), Some(name)) = (&pinned, &opened.created) {
@@ -101,23 +90,14 @@ impl Accelerator {
         options: &PinOptions,
     ) -> Result<Region> {
         process::check()?;
-        let (owner, kind) = (Box::new(owner), Kind::Lent);
-        let (pinned, access) = match len {
-            0 => (
-                Pinned::empty(kind, self.0, ptr::dangling(), owner),
-                Access::Shared,
-            ),
-            _ => {
-                let range = host_range(start, len)?;
-                let source = Source::existing(range)?;
-                let access = match source {
-                    Source::Existing(nature) if nature.file => Access::FileBacked,
-                    _ => Access::Shared,
-                };
-                let job = Job::new(self.0, kind, range, source, options)?;
-                // SAFETY: the caller says that the owner keeps the range mapped.
-                (unsafe { Pinned::new(&job, owner) }?, access)
-            }
+        let start = if len == 0 { ptr::dangling() } else { start };
+        // SAFETY: the caller says that the owner keeps the range mapped.
+        let (pinned, is_file) = unsafe {
+            Pinned::in_place(Kind::Lent, self.0, (start, len), Box::new(owner), options)
+        }?;
+        let access = match is_file {
+            true => Access::FileBacked,
+            false => Access::Shared,
         };
         Ok(Region {
             pinned,
@@ -221,13 +201,8 @@ impl Region {
     pub unsafe fn dont_fork(&mut self) -> Result<()> {
         process::check()?;
         self.absent_in_child = true;
-        // SAFETY: the caller accepts what children lose.
-        self.pinned
-            .range()
-            .map_or(Ok(()), |range| unsafe {
-                advise(range, libc::MADV_DONTFORK)
-            })
-            .map_err(|why| Error::os("madvise", why))
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.pinned.dont_fork() }
     }
 
     /// Unpins and frees it now. Dropping it does the same without waiting, and only logs a failure.

@@ -7,11 +7,10 @@ use std::{fmt, slice};
 
 use bytemuck::Pod;
 
-use crate::base::os::host_range;
 use crate::base::{Error, Failed, PinState, process};
 use crate::driver::Accelerator;
 use crate::lifetime::{Fence, Kind, Owned};
-use crate::pin::{Job, PinOptions, Pinned, Source};
+use crate::pin::{PinOptions, Pinned};
 
 mod sealed {
     pub trait Sealed<T>: Sized {
@@ -109,22 +108,17 @@ pub(super) fn pin_in_place<O: Owner>(
         return Err(Failed::new(error, owner));
     }
     let mut elements = owner.into_vec();
-    let (count, len, start) = (
-        elements.len(),
-        size_of_val(&*elements),
-        elements.as_mut_ptr().cast(),
+    let count = elements.len();
+    let bytes = (
+        elements.as_mut_ptr().cast_const().cast(),
+        count * size_of::<O::Element>(),
     );
-    let (device, kind) = (accelerator.0, Kind::Own);
-    let job = |range| Job::new(device, kind, range, Source::existing(range)?, options);
-    let pinned = match (len > 0).then(|| host_range(start, len).and_then(job)) {
-        None => Pinned::empty(kind, device, start, Box::new(elements)),
-        Some(Ok(job)) => {
-            // SAFETY: a vector's elements stay where they are until it is changed or dropped.
-            unsafe { Pinned::new(&job, Box::new(elements)) }.map_err(|failed| failed.map(unbox))?
-        }
-        Some(Err(error)) => return Err(Failed::new(error, O::from_vec(elements))),
-    };
-    Ok((pinned, count))
+    // SAFETY: a vector's elements stay where they are until it is changed or dropped.
+    match unsafe { Pinned::in_place(Kind::Own, accelerator.0, bytes, Box::new(elements), options) }
+    {
+        Ok((pinned, _)) => Ok((pinned, count)),
+        Err(failed) => Err(failed.map(unbox)),
+    }
 }
 
 fn unbox<O: Owner>(elements: Owned) -> O {

@@ -10,12 +10,11 @@ use bytemuck::Pod;
 
 use super::registered::pin_in_place;
 use super::{Owner, managed};
-use crate::base::os::mapping::advise;
-use crate::base::os::{between, bytes_of};
+use crate::base::os::bytes_of;
 use crate::base::{Error, Failed, MemoryKind, PinState, Result, config, process};
 use crate::driver::{Accelerator, Device};
 use crate::lifetime::Kind;
-use crate::pin::{Job, PinOptions, Pinned, Source, pressure};
+use crate::pin::{PinOptions, Pinned, Source, pressure};
 
 /// Memory that kernels address in place. Clones share it, and it lives until the last clone or
 /// view is gone.
@@ -66,16 +65,8 @@ impl Accelerator {
             _ => {
                 let mapping = pressure::retrying(|| self.0.map(bytes, align_of::<T>()))?;
                 mapping.place(&options.placement(self.0, &*config::current()?));
-                let (start, options) = (mapping.range().start(), options.clone().mapped(true));
-                let job = Job::new(
-                    self.0,
-                    Kind::Own,
-                    between(start, start + bytes),
-                    Source::Fresh,
-                    &options,
-                )?;
-                // SAFETY: the range lies in the mapping.
-                unsafe { Pinned::new(&job, Box::new(mapping)) }?
+                let options = options.clone().mapped(true);
+                Pinned::of_mapping(self.0, mapping, bytes, Source::Fresh, &options)?
             }
         };
         Ok(Unified::new(pinned, len, kind))
@@ -155,12 +146,8 @@ impl<T> Unified<T> {
     ///
     /// No child uses a view or pointer from before the fork, or other data on the same pages.
     pub unsafe fn dont_fork(&self) -> Result<()> {
-        process::check()?;
-        // SAFETY: the caller accepts what children lose.
-        let advised = self.shared.pinned.range().map_or(Ok(()), |range| unsafe {
-            advise(range, libc::MADV_DONTFORK)
-        });
-        advised.map_err(|why| Error::os("madvise", why))
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.shared.pinned.dont_fork() }
     }
 }
 

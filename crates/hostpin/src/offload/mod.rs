@@ -30,22 +30,19 @@ mod ticket;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use accelerator_api::Capabilities;
 use lane::Lane;
 use memory::Lent;
 pub use options::Options;
-use parking_lot::Mutex;
 use serde::Serialize;
 pub use ticket::{Place, Ticket};
 
-use crate::base::Gauge;
-use crate::base::process;
-use crate::base::{Error, Failed, Policy, Result, Tag};
+use crate::base::{Error, Failed, Gauge, Policy, Result, Tag, process};
 use crate::driver::Accelerator;
 use crate::lifetime::fence;
-use crate::pool::PoolStats;
-use crate::pool::{AllocOptions, Buffer, Pool, PoolOptions};
+use crate::pool::{AllocOptions, Pool, PoolOptions, PoolStats};
 use crate::transfer::{DeviceMemory, Stream};
 
 /// Offloads one device's memory through two streams of its own, one for each direction, and a pool
@@ -59,13 +56,8 @@ struct Inner {
     tag: Tag,
     leaving: Lane,
     returning: Lane,
-    counts: Mutex<Counts>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Counts {
-    skipped: u64,
-    recalled: u64,
+    skipped: AtomicU64,
+    recalled: AtomicU64,
 }
 
 /// An engine's figures.
@@ -116,7 +108,8 @@ impl Engine {
             tag,
             leaving: Lane::new(accelerator.stream()?, options.max_in_flight_bytes),
             returning: Lane::new(accelerator.stream()?, options.max_in_flight_bytes),
-            counts: Mutex::default(),
+            skipped: 0.into(),
+            recalled: 0.into(),
             options,
         })))
     }
@@ -144,13 +137,13 @@ impl Engine {
             return Err(Failed::new(error, memory));
         }
         if span.is_empty() || (span.len() as u64) < self.0.options.min_bytes {
-            self.0.counts.lock().skipped += 1;
-            return Ok(Ticket::staying(self, Lent::new(memory)));
+            self.0.skipped.fetch_add(1, Relaxed);
+            return Ok(Ticket::new(self, Lent::new(memory), None));
         }
         let prepared = self.collect().and_then(|()| {
             let room = lane.admit(span.len())?;
-            let host = self.host_buffer(span.len());
-            let host = lane.counting_failure(host)?;
+            let options = AllocOptions::default().tag(self.0.tag);
+            let host = lane.counting_failure(self.0.pool.alloc_with::<u8>(span.len(), &options))?;
             lane.follow(stream)?;
             Ok((room, host))
         });
@@ -165,7 +158,7 @@ impl Engine {
         match lane.counting_failure(lane.stream.download(memory.clone(), host)) {
             Ok(copy) => {
                 room.fill(copy.fence(), Some(memory.watch()));
-                Ok(Ticket::leaving(self, memory, copy, host_state))
+                Ok(Ticket::new(self, memory, Some((copy, host_state))))
             }
             Err(failed) => Err(failed.map(|(memory, _)| memory.into_kept())),
         }
@@ -191,12 +184,11 @@ impl Engine {
     /// Its figures, after [collecting](Self::collect).
     pub fn stats(&self) -> Result<Stats> {
         self.collect()?;
-        let Counts { skipped, recalled } = *self.0.counts.lock();
         Ok(Stats {
             offloads: self.0.leaving.stats(),
             prefetches: self.0.returning.stats(),
-            skipped,
-            recalled,
+            skipped: self.0.skipped.load(Relaxed),
+            recalled: self.0.recalled.load(Relaxed),
             pool: self.0.pool.stats()?,
         })
     }
@@ -214,11 +206,6 @@ impl Engine {
     /// Its device.
     pub fn accelerator(&self) -> Accelerator {
         self.0.pool.accelerator()
-    }
-
-    fn host_buffer(&self, len: usize) -> Result<Buffer<u8>> {
-        let options = AllocOptions::default().tag(self.0.tag);
-        self.0.pool.alloc_with(len, &options)
     }
 
     fn check(&self, stream: &Stream) -> Result<()> {

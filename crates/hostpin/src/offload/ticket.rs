@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Pod;
 use serde::Serialize;
@@ -75,26 +76,21 @@ enum Stage<D: DeviceMemory> {
 }
 
 impl<D: DeviceMemory> Ticket<D> {
-    pub(super) fn staying(engine: &Engine, memory: Lent<D>) -> Self {
-        Self {
-            engine: engine.clone(),
-            len: memory.span().len(),
-            host_state: None,
-            stage: Stage::Device(memory),
-        }
-    }
-
-    pub(super) fn leaving(
+    /// A ticket for `memory`. If that is leaving, it comes with its copy and the host buffer's state.
+    pub(super) fn new(
         engine: &Engine,
         memory: Lent<D>,
-        copy: Download<D>,
-        host_state: PinState,
+        leaving: Option<(Download<D>, PinState)>,
     ) -> Self {
+        let (copy, host_state) = leaving.unzip();
         Self {
             engine: engine.clone(),
             len: memory.span().len(),
-            host_state: Some(host_state),
-            stage: Stage::Leaving(memory, copy),
+            host_state,
+            stage: match copy {
+                Some(copy) => Stage::Leaving(memory, copy),
+                None => Stage::Device(memory),
+            },
         }
     }
 
@@ -186,7 +182,7 @@ impl<D: DeviceMemory> Ticket<D> {
                 return Ok(());
             }
             if memory.keep() {
-                self.engine.0.counts.lock().recalled += 1;
+                self.engine.0.recalled.fetch_add(1, Relaxed);
                 return Ok(());
             }
             self.wait()?;

@@ -41,10 +41,14 @@ pub(crate) struct PageableCause {
 }
 
 impl PageableCause {
-    pub(crate) const POLICY: Self = Self {
-        reason: Reason::Policy,
-        error: None,
-    };
+    pub(crate) const POLICY: Self = Self::without_error(Reason::Policy);
+
+    pub(crate) const fn without_error(reason: Reason) -> Self {
+        Self {
+            reason,
+            error: None,
+        }
+    }
 
     /// Decides what a failure to pin `len` bytes leads to. Bad input is an error under any policy.
     pub(crate) fn after(error: Error, len: usize, policy: Policy) -> Result<Self> {

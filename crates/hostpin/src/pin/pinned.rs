@@ -7,7 +7,9 @@ use accelerator_api::{HostRange, RegisterFlags};
 
 use super::pageable::PageableCause;
 use super::registry::Entry;
-use super::{HostSpan, Job, Route};
+use super::{HostSpan, Job, PinOptions, Route, Source};
+use crate::base::os::mapping::{Mapping, advise};
+use crate::base::os::{between, host_range};
 use crate::base::{Error, Failed, PinState, Reason, Result, process};
 use crate::driver::Device;
 use crate::lifetime::{Hold, Kind, Owned, Record, fence, index};
@@ -86,6 +88,48 @@ impl Pinned {
         }
     }
 
+    /// Pins up to `len` bytes, which is not 0, from the start of a mapping that was just made.
+    pub(crate) fn of_mapping(
+        device: &'static Device,
+        mapping: Mapping,
+        len: usize,
+        source: Source<'_>,
+        options: &PinOptions,
+    ) -> Result<Self> {
+        let whole = mapping.range();
+        let range = between(whole.start(), whole.start() + len.min(whole.len()));
+        let job = Job::new(device, Kind::Own, range, source, options)?;
+        // SAFETY: the range lies in the mapping.
+        Ok(unsafe { Self::new(&job, Box::new(mapping)) }?)
+    }
+
+    /// Pins the `len` bytes at `start` where they lie, and says whether a file is behind any.
+    ///
+    /// # Safety
+    ///
+    /// The bytes stay mapped for as long as `owner` lives.
+    pub(crate) unsafe fn in_place(
+        kind: Kind,
+        device: &'static Device,
+        (start, len): (*const u8, usize),
+        owner: Owned,
+        options: &PinOptions,
+    ) -> Result<(Self, bool), Failed<Owned>> {
+        if len == 0 {
+            return Ok((Self::empty(kind, device, start, owner), false));
+        }
+        let prepared = host_range(start, len).and_then(|range| {
+            let source = Source::existing(range)?;
+            let is_file = matches!(source, Source::Existing(nature) if nature.file);
+            Ok((Job::new(device, kind, range, source, options)?, is_file))
+        });
+        match prepared {
+            // SAFETY: the caller's promise is the same.
+            Ok((job, is_file)) => Ok((unsafe { Self::new(&job, owner) }?, is_file)),
+            Err(error) => Err(Failed::new(error, owner)),
+        }
+    }
+
     /// Memory with no bytes, at `start`.
     pub(crate) fn empty(
         kind: Kind,
@@ -94,15 +138,8 @@ impl Pinned {
         owner: Owned,
     ) -> Self {
         let start = start.expose_provenance();
-        let cause = PageableCause {
-            reason: Reason::Empty,
-            error: None,
-        };
-        Self::of(
-            Hold::new(kind, device, start..start, owner),
-            Pin::Pageable(cause),
-            true,
-        )
+        let pin = Pin::Pageable(PageableCause::without_error(Reason::Empty));
+        Self::of(Hold::new(kind, device, start..start, owner), pin, true)
     }
 
     /// The handle to a new record, which `pin` already stands for.
@@ -155,6 +192,19 @@ impl Pinned {
 
     pub(crate) fn range(&self) -> Option<HostRange> {
         HostRange::new(self.as_ptr(), self.len())
+    }
+
+    /// Leaves its pages out of forked children.
+    ///
+    /// # Safety
+    ///
+    /// No child uses them.
+    pub(crate) unsafe fn dont_fork(&self) -> Result<()> {
+        process::check()?;
+        // SAFETY: the caller accepts what children lose.
+        let leave_out = |range| unsafe { advise(range, libc::MADV_DONTFORK) };
+        let advised = self.range().map_or(Ok(()), leave_out);
+        advised.map_err(|why| Error::os("madvise", why))
     }
 
     pub(crate) fn is_writable(&self) -> bool {

@@ -11,8 +11,7 @@ use super::{DeviceMemory, DeviceSpan, HostMemory, Part, Stream, StreamFence, Tra
 use crate::base::os::between;
 use crate::base::{Error, Failed, Result, config, process};
 use crate::driver::Device;
-use crate::lifetime::{Fence, fence};
-use crate::lifetime::{Hold, Kind, Record, index};
+use crate::lifetime::{Fence, Hold, Kind, fence, index};
 use crate::pin::{HostSpan, Route};
 
 type Started<T> = Result<Transfer<T>, Failed<T>>;
@@ -118,11 +117,13 @@ impl Stream {
             Ok(admitted) => admitted,
             Err(error) => return Err(Failed::new(error, (from, to))),
         };
-        let mut outcome = self.submit(Direction::Download, to.span(), from.span(), parts);
-        outcome.holds.extend(admitted);
-        self.conclude((from, to), outcome, |(memory, host), fence, device| {
-            park_both(host, memory, fence, device)
-        })
+        let (mut copies, result) = self.submit(Direction::Download, to.span(), from.span(), parts);
+        copies.holds.extend(admitted);
+        self.conclude(
+            (from, to),
+            (copies, result),
+            |(memory, host), fence, device| park_both(host, memory, fence, device),
+        )
     }
 
     fn submit(
@@ -131,7 +132,7 @@ impl Stream {
         host: HostSpan<'_>,
         memory: DeviceSpan,
         parts: Option<&[Part]>,
-    ) -> Outcome {
+    ) -> (Copies<'_>, Result<()>) {
         let mut copies = Copies {
             stream: self,
             direction,
@@ -142,24 +143,16 @@ impl Stream {
         let result = copies
             .check(host, parts)
             .and_then(|parts| copies.queue(host, &parts));
-        Outcome {
-            result,
-            started: copies.started,
-            holds: copies.holds,
-        }
+        (copies, result)
     }
 
     fn conclude<T: Send + 'static>(
         &self,
         held: T,
-        Outcome {
-            result,
-            started,
-            holds,
-        }: Outcome,
+        (copies, result): (Copies<'_>, Result<()>),
         park: Park<T>,
     ) -> Started<T> {
-        if !started {
+        if !copies.started {
             return match result {
                 Ok(()) => Ok(Transfer::new(held, StreamFence::PASSED, self, park)),
                 Err(error) => Err(Failed::new(error, held)),
@@ -170,9 +163,8 @@ impl Stream {
             .err()
             .or_else(|| Some(end.error()?.clone().context("cannot mark the copy's end")));
         let transfer = Transfer::new(held, end, self, park);
-        if !holds.is_empty() {
-            let records: Vec<&Record> = holds.iter().map(|hold| &***hold).collect();
-            Record::keep_all_until(&records, Arc::new(transfer.fence()));
+        if !copies.holds.is_empty() {
+            Hold::keep_all_until(&copies.holds, Arc::new(transfer.fence()));
         }
         // Here a program that only ever drops its transfers gets their memory back.
         fence::sweep_briefly();
@@ -234,20 +226,14 @@ fn hold_records_under(host: HostSpan<'_>, parts: &[Part]) -> Vec<Hold> {
         .collect()
 }
 
-struct Outcome {
-    result: Result<()>,
-    /// The driver has been given a copy that may not have ended.
-    started: bool,
-    /// These records must be given the copy's fence.
-    holds: Vec<Hold>,
-}
-
 /// The copies of one call. Whoever makes it holds both ends until they are known to have ended.
 pub(super) struct Copies<'a> {
     pub(super) stream: &'a Stream,
     pub(super) direction: Direction,
     memory: DeviceSpan,
+    /// The driver has been given a copy that may not have ended.
     pub(super) started: bool,
+    /// These records must be given the copy's fence.
     holds: Vec<Hold>,
 }
 

@@ -7,9 +7,10 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use accelerator_api::HostRange;
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{MapFlags, ProtFlags};
 
-use super::{between, pages_of};
+use super::mapping::Mapping;
+use super::pages_of;
 use crate::base::system::{page_size, resident_bytes};
 use crate::base::{Error, Result};
 
@@ -84,14 +85,8 @@ pub(crate) fn hides_residency() -> bool {
         return known;
     }
     // Not even `mlockall` brings in a page that has no access.
-    let (len, access) = (page_size(), ProtFlags::empty());
-    // SAFETY: the kernel picks the address, so nothing is replaced.
-    let page = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) };
-    page.is_ok_and(|page| {
-        let start = page.expose_provenance();
-        let missing = missing_bytes(between(start, start + len));
-        // SAFETY: nothing else knows of the page.
-        let _ = unsafe { mm::munmap(page, len) };
+    Mapping::private(page_size(), ProtFlags::empty(), MapFlags::empty()).is_ok_and(|page| {
+        let missing = missing_bytes(page.range());
         *KNOWN.get_or_init(|| missing.is_ok_and(|bytes| bytes == 0))
     })
 }

@@ -1,11 +1,13 @@
 //! An owned mapping, and the advice that makes it quick to fault in.
 
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{io, ptr};
 
 use accelerator_api::HostRange;
+use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
@@ -50,11 +52,10 @@ impl Mapping {
         let padded = len + (align - page_size());
         check_address_space(padded)?;
         // The budget and the check of available memory give better answers than overcommit would.
-        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
-        // SAFETY: the kernel picks the address, so nothing is replaced.
-        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), padded, READ_WRITE, flags) }
-            .map_err(|why| map_error(len, why))?
-            .expose_provenance();
+        let whole = Self::private(padded, READ_WRITE, MapFlags::NORESERVE);
+        let base = ManuallyDrop::new(whole.map_err(|why| map_error(len, why))?)
+            .0
+            .start();
         let start = base.next_multiple_of(align);
         for (from, to) in [(base, start), (start + len, base + padded)] {
             if from < to {
@@ -68,10 +69,14 @@ impl Mapping {
     pub(crate) fn huge(len: usize, page: usize) -> Result<Self> {
         let len = round_up(len, page)?;
         check_address_space(len)?;
-        let flags = MapFlags::PRIVATE | MapFlags::HUGETLB;
+        Self::private(len, READ_WRITE, MapFlags::HUGETLB).map_err(|why| Error::os("mmap", why))
+    }
+
+    /// Private memory wherever the kernel puts it.
+    pub(super) fn private(len: usize, access: ProtFlags, flags: MapFlags) -> Result<Self, Errno> {
+        let flags = (flags - MapFlags::FIXED) | MapFlags::PRIVATE;
         // SAFETY: the kernel picks the address, so nothing is replaced.
-        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags) }
-            .map_err(|why| Error::os("mmap", why))?;
+        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, flags) }?;
         Ok(Self::at(base, len))
     }
 
@@ -198,17 +203,8 @@ pub(crate) fn check_address_space(len: usize) -> Result<()> {
         return Ok(());
     }
     let trial = len.saturating_add(LEFT_FOR_THE_HEAP);
-    // SAFETY: the kernel picks the address, so nothing is replaced.
-    let base = unsafe {
-        mm::mmap_anonymous(
-            ptr::null_mut(),
-            trial,
-            ProtFlags::empty(),
-            MapFlags::PRIVATE,
-        )
-    };
-    drop(Mapping::at(base.map_err(|why| map_error(len, why))?, trial));
-    Ok(())
+    let reserved = Mapping::private(trial, ProtFlags::empty(), MapFlags::empty());
+    reserved.map(drop).map_err(|why| map_error(len, why))
 }
 
 /// Whether `count` new threads would have their stacks, and the 64 MiB of addresses that glibc
@@ -218,10 +214,10 @@ pub(crate) fn has_room_for_threads(count: usize) -> bool {
     check_address_space(count.saturating_mul((3 + 64) << 20)).is_ok()
 }
 
-fn map_error(len: usize, why: rustix::io::Errno) -> Error {
+fn map_error(len: usize, why: Errno) -> Error {
     let error = Error::os(format_args!("cannot map {}: mmap", size(len)), why);
     match why {
-        rustix::io::Errno::NOMEM => error
+        Errno::NOMEM => error
             .and("the address space, ulimit -v or -d, vm.max_map_count or the commit limit is exhausted")
             .short_by(Shortfall::AtMost(len)),
         _ => error,
