@@ -23,6 +23,10 @@ impl Output {
         }
     }
 
+    pub(crate) fn is_json(&self) -> bool {
+        self.json
+    }
+
     /// Writes the command's one report. A reader that has gone, such as `head`, is no failure.
     pub(crate) fn report(&self, json: &impl Serialize, text: impl Display) -> Result<()> {
         self.reported.set(true);

@@ -50,8 +50,8 @@ mod _native {
         plan::{Plan, plan_file, plan_json},
         pool::{Buffer, Pool},
         process::{
-            DriverInfo, apply_settings, c_api, config, drivers, format_size, parse_size,
-            reset_peaks, run_command, stats, trim,
+            DriverInfo, apply_settings, c_api, config, drivers, format_size, node_stats,
+            parse_size, reset_peaks, run_command, stats, trim,
         },
         region::{Backing, Chunk, Region, Unified, unlink_shared},
         transfer::{BorrowedHost, Stream, Transfer},

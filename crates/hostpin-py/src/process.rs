@@ -66,6 +66,11 @@ pub(crate) fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
 }
 
 #[pyfunction]
+pub(crate) fn node_stats(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    Ok(pythonize::pythonize(py, &call(py, hostpin::node_stats)?)?)
+}
+
+#[pyfunction]
 pub(crate) fn reset_peaks(py: Python<'_>) -> PyResult<()> {
     call(py, hostpin::reset_peaks)
 }

@@ -21,7 +21,7 @@
 //! | Let kernels read host memory in place | [`Accelerator::alloc_unified`] |
 //! | Copy | [`Stream`] |
 //! | Work with a framework's streams and memory | [`Accelerator::borrow_stream`], [`Accelerator::borrow_device`], [`Buffer::keep_until`] |
-//! | See and limit what is pinned | [`stats()`], [`trim`], [`Config`] |
+//! | See and limit what is pinned | [`stats()`], [`node_stats`], [`trim`], [`Config`] |
 //!
 //! Safe code cannot cause a use after free, or see a slice change under a copy. A [`Transfer`] owns
 //! its buffers, and a call that fails gives them back in a [`Failed`]. A [`Region`] that downloads
@@ -50,8 +50,8 @@ mod trim;
 pub use accelerator_api::{Advice, Capabilities, DeviceInfo, Location, Traits};
 pub use base::config::{config, configure};
 pub use base::{
-    Config, Error, ErrorKind, Failed, Gauge, MemoryKind, Numa, PinState, Policy, Reason, Result,
-    Tag, format_size, parse_size,
+    Config, Error, ErrorKind, Failed, Gauge, MemoryKind, Numa, Percent, PinState, Policy, Reason,
+    Result, Tag, format_size, parse_size,
 };
 pub use bytemuck::Pod;
 pub use driver::{Accelerator, DriverInfo, DriverSource, add_driver, drivers};
@@ -59,9 +59,12 @@ pub use lifetime::Fence;
 pub use memory::{
     Backing, DeviceView, HostView, Owner, Region, Registered, Unified, unlink_shared,
 };
-pub use pin::{AddressInfo, BudgetStats, Chunk, DriverStats, PageableStats, PinOptions, Progress};
+pub use pin::{
+    AddressInfo, BudgetStats, Chunk, DriverStats, NodeStats, PageableStats, PinOptions,
+    ProcessStats, Progress,
+};
 pub use pool::{AllocOptions, Buffer, Pool, PoolOptions, PoolStats};
-pub use stats::{Stats, reset_peaks, stats};
+pub use stats::{Stats, node_stats, reset_peaks, stats};
 pub use transfer::{
     BorrowedDevice, BorrowedHost, DeviceBuffer, DeviceMemory, DeviceSpan, Event, HostMemory, Part,
     Stream, StreamFence, Transfer, release_captured,

@@ -7,7 +7,9 @@ use serde::Serialize;
 use crate::base::{Reason, Result, process};
 use crate::driver::{Device, opened_devices};
 use crate::lifetime::fence;
-use crate::pin::{BudgetStats, DriverStats, PageableStats, budget, pageable, pressure, registry};
+use crate::pin::{
+    BudgetStats, DriverStats, NodeStats, PageableStats, budget, pageable, pressure, registry,
+};
 use crate::pool::{self, PoolStats};
 
 /// The whole process's figures.
@@ -30,6 +32,7 @@ pub struct Stats {
 pub fn stats() -> Result<Stats> {
     process::check()?;
     fence::sweep();
+    pressure::publish_tags();
     let of_driver = |device: &Device| (device.driver.name.clone(), registry::stats(device));
     Ok(Stats {
         budget: budget::stats()?,
@@ -38,6 +41,21 @@ pub fn stats() -> Result<Stats> {
         tags: pressure::bytes_by_tag(),
         pools: pool::all().iter().map(|pool| pool.stats()).collect(),
     })
+}
+
+/// The figures of every process on the node that shares this one's ledger, as `hostpin ps` shows
+/// them. It starts no driver, and makes no ledger.
+///
+/// ```
+/// for process in hostpin::node_stats()?.processes {
+///     println!("{} pins {} bytes", process.pid, process.pinned_bytes);
+/// }
+/// # Ok::<(), hostpin::Error>(())
+/// ```
+pub fn node_stats() -> Result<NodeStats> {
+    process::check()?;
+    pressure::publish_tags();
+    crate::pin::node_stats::read()
 }
 
 /// Sets every peak to its current value.

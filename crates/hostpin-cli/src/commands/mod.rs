@@ -5,6 +5,7 @@ mod check;
 mod completions;
 mod doctor;
 mod plan;
+mod ps;
 mod replay;
 mod roundtrip;
 
@@ -27,6 +28,8 @@ pub(crate) enum Command {
     Roundtrip(roundtrip::Args),
     /// Show the drivers, devices and limits here, and try to pin
     Doctor(doctor::Args),
+    /// Show which processes pin memory on this node
+    Ps(ps::Args),
     /// Run the driver contract on one driver
     Check(check::Args),
     /// Run a trace of allocations through the pool
@@ -46,6 +49,7 @@ impl Command {
         match self {
             Self::Roundtrip(args) => roundtrip::run(args, output),
             Self::Doctor(args) => doctor::run(args, output),
+            Self::Ps(args) => ps::run(args, output),
             Self::Check(args) => check::run(args, output, this_program),
             Self::Replay(args) => replay::run(args, output),
             Self::Plan(args) => plan::run(args, output),

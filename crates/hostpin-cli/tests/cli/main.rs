@@ -5,6 +5,7 @@ mod check;
 mod doctor;
 mod drivers;
 mod plan;
+mod ps;
 mod replay;
 mod roundtrip;
 mod usage;

@@ -561,6 +561,9 @@ def config() -> dict[str, Any]:
 def stats() -> dict[str, Any]:
     """The whole process's ``budget``, ``pageable``, ``drivers``, ``pools`` and ``tags``."""
 
+def node_stats() -> dict[str, Any]:
+    """The node's ``processes``, totals and limit, as ``hostpin ps --json`` gives them."""
+
 def reset_peaks() -> None:
     """Sets every peak to its current value."""
 

@@ -20,7 +20,7 @@ pub(crate) mod sync;
 pub(crate) mod system;
 mod tag;
 
-pub use config::{Config, Numa};
+pub use config::{Config, Numa, Percent};
 pub(crate) use error::Shortfall;
 pub use error::{Error, ErrorKind, Result};
 pub use failed::Failed;

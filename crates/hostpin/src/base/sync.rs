@@ -5,7 +5,8 @@
 //! 1. the list of default pools, a device that is being opened, or a driver's shared edges;
 //! 2. a pool's state, and then a thread's cache;
 //! 3. the turn to claim a range;
-//! 4. any one other lock: a record's, the address index, a list of waiters, a queue or a count.
+//! 4. the budget's totals, and then the account with the node;
+//! 5. any one other lock: a record's, the address index, a list of waiters, a queue or a count.
 //!
 //! Only the locks of the first group are held while a driver is called, and an allocation from an
 //! existing pool takes none of those. No lock is held while a user's code runs.

@@ -4,7 +4,7 @@ use super::Need;
 use super::limits::Limits;
 use crate::base::format_size;
 use crate::base::system::{Container, System};
-use crate::pin::budget::DEFAULT_PERCENT;
+use crate::pin::share::DEFAULT_PERCENT;
 
 pub(super) fn judge(
     bytes: u64,
@@ -42,6 +42,18 @@ pub(super) fn judge(
         ));
         let lacking = format_size(total - available.bytes);
         advice.push(format!("free {lacking} that other work holds, or pin less"));
+    }
+    if let Some((cap, pinned)) = limits.node_budget()
+        && total > cap.bytes.saturating_sub(pinned)
+    {
+        let mebibytes = total.saturating_add(pinned).div_ceil(1 << 20);
+        let (cap, pinned) = (format_size(cap.bytes), format_size(pinned));
+        problems.push(format!(
+            "the node's budget is {cap}, and {pinned} of it is pinned"
+        ));
+        advice.push(format!(
+            "set HOSTPIN_CONF=node_budget:{mebibytes}MiB, or end a process that hostpin ps lists"
+        ));
     }
     if bytes > limits.share.bytes {
         let budget = format_size(limits.share.bytes);

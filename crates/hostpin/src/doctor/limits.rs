@@ -7,7 +7,8 @@ use super::Limit;
 use crate::base::system::{self, System};
 use crate::base::{Config, format_size};
 use crate::driver::Accelerator;
-use crate::pin::budget::Share;
+use crate::pin::node_stats::Reading;
+use crate::pin::share::Share;
 
 pub(super) struct Limits {
     /// `MemTotal` and the cgroups' limits.
@@ -16,6 +17,7 @@ pub(super) struct Limits {
     pub(super) share: Share,
     /// Whether the share is the `budget` setting, which does not grow with the memory.
     pub(super) share_is_set: bool,
+    pub(super) node: Reading,
     /// `RLIMIT_MEMLOCK`, or why it does not limit the driver.
     pub(super) memlock: Result<u64, &'static str>,
 }
@@ -34,17 +36,33 @@ impl Limits {
             }
             (Some(limit), _) => Ok(limit),
         };
+        let node = Reading::take(settings);
         Self {
             capacities: system.limits(),
-            available: system.available(),
-            share: Share::of(settings, ranks, chosen.map_or("", |it| &it.0.driver.name)),
-            share_is_set: settings.budget.is_some(),
+            available: node.available(system),
+            node,
+            share: Share::of(
+                settings.clone().into(),
+                ranks,
+                chosen.map_or("", |it| &it.0.driver.name),
+            ),
+            share_is_set: settings.budget.is_some() || settings.budget_share.is_some(),
             memlock,
         }
     }
 
     pub(super) fn budget(&self) -> u64 {
-        self.share.bytes.min(self.memlock.unwrap_or(u64::MAX))
+        self.share.most(false).min(self.memlock.unwrap_or(u64::MAX))
+    }
+
+    /// The part of `node_budget` that leaves the least room, and what is pinned under it.
+    pub(super) fn node_budget(&self) -> Option<(&system::Limit, u64)> {
+        let caps = self
+            .share
+            .caps
+            .iter()
+            .map(|cap| (cap, self.node.pinned(cap.scope)));
+        caps.min_by_key(|(cap, pinned)| cap.bytes.saturating_sub(*pinned))
     }
 
     pub(super) fn list(&self) -> Vec<Limit> {
@@ -67,8 +85,12 @@ impl Limits {
         let share = Limit {
             bytes: Some(self.share.bytes).filter(|&bytes| bytes != u64::MAX),
             per_rank: true,
-            ..of_node("budget", 0, Some(self.share.source.to_string()))
+            ..of_node("budget", 0, Some(self.share.source.clone()))
         };
+        let node_budget = self.node_budget().map(|(cap, pinned)| {
+            let detail = format!("{}; {} of it is pinned", cap.source, format_size(pinned));
+            of_node("node_budget", cap.bytes, Some(detail))
+        });
         let stated = getrlimit(Resource::Memlock).current;
         let detail = match self.memlock {
             Ok(_) => (system::locked_bytes().filter(|&locked| locked > 0))
@@ -81,7 +103,7 @@ impl Limits {
             applies: self.memlock.is_ok(),
             ..of_node("RLIMIT_MEMLOCK", 0, stated.and(detail))
         };
-        let mut list: Vec<_> = (capacities.chain(available))
+        let mut list: Vec<_> = (capacities.chain(available).chain(node_budget))
             .chain([share, memlock])
             .collect();
         let ranks = u64::from(self.share.ranks);

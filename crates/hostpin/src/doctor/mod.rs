@@ -29,7 +29,8 @@ use crate::base::system::{self, System, page_size};
 use crate::base::{Config, Error, ErrorKind, PinState, Policy, Result};
 use crate::driver::{Accelerator, Choice};
 use crate::memory::Backing;
-use crate::pin::PinOptions;
+use crate::pin::node_stats::Reading;
+use crate::pin::{PinOptions, node};
 use crate::pool::PoolOptions;
 use limits::Limits;
 
@@ -105,7 +106,7 @@ pub fn examine(options: &Options) -> Result<Report> {
     let drivers = drivers::survey(&system, chosen)?;
     let limits = Limits::read(&system, &settings, ranks, chosen);
     let tried = chosen.filter(|_| settings.pin != Policy::Never);
-    let (trial, failure) = tried.map(try_pinning).unzip();
+    let (trial, failure) = node::without_joining(|| tried.map(try_pinning)).unzip();
     // A limit is no fault of the driver's.
     let refusal = failure
         .flatten()
@@ -122,6 +123,7 @@ pub fn examine(options: &Options) -> Result<Report> {
         required: required.map(|choice| choice.judge(&drivers, chosen.zip(refusal))),
         drivers,
         limits: limits.list(),
+        node: limits.node.stats(&limits.share),
         machine: machine(&system),
         huge_pages: huge_pages(&system),
         settings,
@@ -130,10 +132,11 @@ pub fn examine(options: &Options) -> Result<Report> {
     })
 }
 
-/// The bytes of memory that the process could still get: the least of `MemAvailable` and the room in
-/// its cgroups, if any can be read. It starts no driver.
+/// The bytes of memory that the process could still get, if that can be read: the least room in the
+/// machine, its cgroups and its NUMA nodes, after what is being faulted in. It starts no driver.
 pub fn available_bytes() -> Result<Option<u64>> {
-    let available = System::of(&crate::base::config::config()?).available();
+    let settings = crate::base::config::config()?;
+    let available = Reading::take(&settings).available(&System::of(&settings));
     Ok(available.map(|limit| limit.bytes))
 }
 

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use crate::base::Config;
+use crate::pin::NodeStats;
 
 /// What [`examine`](super::examine) found. It displays as one screen of text.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -36,6 +37,8 @@ pub struct Report {
     pub need: Option<Need>,
     /// The answer to [`Options::require`](super::Options::require).
     pub required: Option<Requirement>,
+    /// What the node's processes held before the trial.
+    pub node: NodeStats,
 }
 
 impl Report {
@@ -95,7 +98,7 @@ pub struct Device {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Limit {
-    /// `MemTotal`, a cgroup's name and file, `available`, `budget` or `RLIMIT_MEMLOCK`.
+    /// `MemTotal`, a cgroup's name and file, `available`, `node_budget`, `budget` or `RLIMIT_MEMLOCK`.
     pub name: String,
     /// Its value, or `None` if it is unlimited.
     pub bytes: Option<u64>,

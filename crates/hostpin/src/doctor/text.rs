@@ -4,6 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{Device, Driver, HugePages, Limit, Machine, Need, Report, Requirement, Trial};
 use crate::base::format_size;
+use crate::pin::NodeStats;
 
 /// Lines are broken to fit this many columns, where they have a space to break at.
 const WIDTH: usize = 100;
@@ -21,6 +22,7 @@ impl Display for Report {
         section(f, "Machine", machine(&self.machine))?;
         section(f, "Limits", self.limits.iter().map(limit))?;
         section(f, "Budget", [self.budget()])?;
+        section(f, "Node", [node(&self.node)])?;
         section(f, "Huge pages", [huge_pages(&self.huge_pages)])?;
         let settings = self.settings.to_string().replace(',', ", ");
         section(f, "Settings", [settings])?;
@@ -155,6 +157,21 @@ fn limit(limit: &Limit) -> String {
     line.extend(limit.detail.as_ref().map(|detail| format!(" ({detail})")));
     line.extend(limit.binds.then_some("  <- binds"));
     line
+}
+
+fn node(node: &NodeStats) -> String {
+    let (count, pinned) = (node.processes.len(), format_size(node.pinned_bytes));
+    match (&node.ledger_problem, node.processes.first()) {
+        (Some(problem), _) => {
+            format!("no ledger, so each process keeps to its own budget: {problem}")
+        }
+        (None, None) => "no process is in the ledger".into(),
+        (None, Some(largest)) => format!(
+            "{pinned} pinned by {count} in the ledger, {} of it by pid {}; see hostpin ps",
+            format_size(largest.pinned_bytes),
+            largest.pid
+        ),
+    }
 }
 
 fn huge_pages(pages: &HugePages) -> String {

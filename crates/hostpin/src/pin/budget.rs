@@ -1,32 +1,26 @@
-//! The process's one budget for pinned memory.
+//! The process's one budget for pinned memory, which is asked before any page is touched.
 //!
-//! It is asked before any page is touched. A rank's share comes from the node's capacity, not
-//! from what is available, which would starve the ranks that start last.
+//! Within its `share` a process asks nobody. Beyond it, it borrows what the `node`'s other processes
+//! leave, unless the user has set the share. `RLIMIT_MEMLOCK` and `node_budget` bind it either way.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use accelerator_api::Traits;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::base::system::{self, System};
-use crate::base::{Config, Error, ErrorKind, Result, Tag, config, format_size};
-use crate::base::{Gauge, Shortfall};
-use crate::driver::{Device, opened_devices};
-
-/// The share of a node's capacity that its ranks may pin together, unless a budget is set.
-pub(crate) const DEFAULT_PERCENT: u64 = 75;
-
-/// The driver whose pinned memory the kernel's TTM limit caps.
-const UNDER_TTM: &str = "rocm";
+use super::node::{self, Census, Item, Kind, Refusal, Request};
+use super::share::Share;
+use crate::base::os::inspect::InFile;
+use crate::base::system::{self, Limit};
+use crate::base::{Error, ErrorKind, Gauge, Result, Shortfall, Tag, format_size};
+use crate::driver::Device;
 
 /// The budget.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct BudgetStats {
-    /// This process's share.
+    /// This process's share. It may borrow beyond that, unless `budget` or `ranks` is set.
     pub limit_bytes: u64,
     /// Where that figure comes from, in words.
     pub source: String,
@@ -40,14 +34,6 @@ pub struct BudgetStats {
     pub pinned: Gauge,
 }
 
-/// The most that this process may pin, before `RLIMIT_MEMLOCK`.
-#[derive(Debug, Clone)]
-pub(crate) struct Share {
-    pub(crate) bytes: u64,
-    pub(crate) ranks: u32,
-    pub(crate) source: Arc<str>,
-}
-
 struct BudgetTotals {
     pinned: Gauge,
     /// What counts against the share: memory that the ranks share counts in part.
@@ -56,8 +42,8 @@ struct BudgetTotals {
     locked: u64,
     /// `RLIMIT_MEMLOCK` when it was last read.
     memlock: Option<u64>,
-    /// Memory outside the pools, which count their own tags.
-    by_tag: BTreeMap<Tag, u64>,
+    /// What `charged` leaves out of the shared memory that the ledger does not list.
+    unlisted: u64,
 }
 
 static TOTALS: Mutex<BudgetTotals> = Mutex::new(BudgetTotals {
@@ -65,8 +51,11 @@ static TOTALS: Mutex<BudgetTotals> = Mutex::new(BudgetTotals {
     charged: 0,
     locked: 0,
     memlock: Some(0),
-    by_tag: BTreeMap::new(),
+    unlisted: 0,
 });
+
+/// Whether the process may hold more than its share. This spares most pool misses a lock.
+static HAS_BORROWED: AtomicBool = AtomicBool::new(false);
 
 impl BudgetTotals {
     /// `RLIMIT_MEMLOCK`. A small range that fitted under the last reading is spared the system
@@ -78,69 +67,6 @@ impl BudgetTotals {
             self.memlock = system::memlock_limit();
         }
         self.memlock
-    }
-}
-
-impl Share {
-    /// The share of one of `ranks` ranks under `config`, for the driver of that name.
-    pub(crate) fn of(config: &Config, ranks: u32, driver: &str) -> Self {
-        let system = System::of(config);
-        let of_memory = system.capacity().map(|capacity| {
-            let (source, whole) = (capacity.source, format_size(capacity.bytes));
-            let bytes = capacity.bytes / 100 * DEFAULT_PERCENT;
-            (bytes, format!("{DEFAULT_PERCENT}% of {source}, {whole}"))
-        });
-        let of_driver = (driver == UNDER_TTM).then(|| system.ttm_limit()).flatten();
-        let of_driver = of_driver.map(|it| {
-            (
-                it.bytes,
-                format!("{}, {}", it.source, format_size(it.bytes)),
-            )
-        });
-        let (bytes, source) = match (config.budget, of_memory.into_iter().chain(of_driver).min()) {
-            (Some(bytes), _) => (bytes, "the budget setting".to_owned()),
-            (None, None) => (u64::MAX, "no limit could be read".to_owned()),
-            (None, Some(whole)) if ranks == 1 => whole,
-            (None, Some((bytes, source))) => (
-                bytes / u64::from(ranks),
-                format!("{source}, divided among {ranks} ranks"),
-            ),
-        };
-        Self {
-            bytes,
-            ranks,
-            source: source.into(),
-        }
-    }
-
-    /// The share is read again when it is a second old, when the settings change, when no limit
-    /// could be read, and when it is asked for `afresh`.
-    fn read(driver: &str, afresh: bool) -> Result<Self> {
-        type Known = Option<(Arc<Config>, Instant, Share)>;
-        static KNOWN: [Mutex<Known>; 2] = [const { Mutex::new(None) }; 2];
-        let config = config::current()?;
-        let mut known = KNOWN[usize::from(driver == UNDER_TTM)].lock();
-        known.take_if(|(then, ..)| !Arc::ptr_eq(then, &config));
-        if let Some((_, when, share)) = &*known
-            && !afresh
-            && when.elapsed() < Duration::from_secs(1)
-        {
-            return Ok(share.clone());
-        }
-        let share = Self::of(&config, system::ranks(&config).0, driver);
-        if share.bytes == u64::MAX && config.budget.is_none() {
-            return Ok(known.as_ref().map_or(share, |(.., last)| last.clone()));
-        }
-        *known = Some((config, Instant::now(), share.clone()));
-        Ok(share)
-    }
-
-    /// The tightest share among the drivers in use.
-    fn current() -> Result<Self> {
-        let under_ttm = opened_devices()
-            .iter()
-            .any(|it| it.driver.name == UNDER_TTM);
-        Self::read(if under_ttm { UNDER_TTM } else { "" }, false)
     }
 }
 
@@ -159,105 +85,224 @@ pub(crate) struct Demand {
 /// Part of the budget, given back on drop.
 #[derive(Debug)]
 pub(crate) struct Charge {
-    bytes: u64,
+    item: Item,
     charged: u64,
     locks: bool,
-    tag: Option<Tag>,
+}
+
+/// One demand, and all that it is held to.
+struct Judge<'a> {
+    share: &'a Share,
+    totals: &'a BudgetTotals,
+    memlock: Option<u64>,
+    least: u64,
+    /// The number of ranks that are taken to share the memory.
+    divisor: u64,
+}
+
+impl Judge<'_> {
+    /// The room in the process's own share, what is used of it, and among how many the demand is
+    /// divided. A `census` says who really shares each file. Without one, all the ranks are taken to.
+    fn own_room(&self, census: Option<Census<'_>>) -> (u64, u64, u64) {
+        let (used, divisor) = match census {
+            None => (self.totals.charged, self.divisor),
+            Some(census) => (
+                census.own_part().saturating_sub(self.totals.unlisted),
+                (census.at).map_or(self.divisor, |at| census.sharers(at, self.least)),
+            ),
+        };
+        let room = self
+            .share
+            .bytes
+            .saturating_sub(used)
+            .saturating_mul(divisor);
+        (room, used, divisor)
+    }
+
+    /// The one of the node's `limits` that leaves the least room, and that room.
+    fn node_room<'l>(
+        &self,
+        limits: &'l [Limit],
+        census: Option<Census<'_>>,
+    ) -> Option<(u64, &'l Limit)> {
+        let room =
+            |limit: &'l Limit| Some((census?.room(limit.scope, limit.bytes, self.least), limit));
+        limits.iter().filter_map(room).min_by_key(|(room, _)| *room)
+    }
+
+    /// How many bytes may be pinned. Without a `census`, only the process's own limits count.
+    fn room(&self, census: Option<Census<'_>>) -> Result<u64, Refusal> {
+        let (share, least) = (self.share, self.least);
+        let lenders = census.filter(|census| share.borrows && census.has_ledger);
+        let (own, used, divisor) = self.own_room(lenders);
+        let lent = self.node_room(&share.ceilings, lenders);
+        let budget = lent.map_or(own, |(lent, _)| lent.max(own));
+        let capped = self.node_room(&share.caps, census);
+        let locked = self.totals.locked;
+        let lockable = self
+            .memlock
+            .map_or(u64::MAX, |limit| limit.saturating_sub(locked));
+        let room = capped
+            .map_or(budget, |(capped, _)| capped.min(budget))
+            .min(lockable);
+        if least <= room {
+            return Ok(room);
+        }
+        let over = |message: String, lacking: u64| {
+            Error::new(ErrorKind::OverBudget, message)
+                .short_by(Shortfall::Exactly(lacking as usize))
+        };
+        let state = |limit: &Limit| {
+            let pinned = census.map_or(0, |census| census.total(limit.scope));
+            let (bytes, pinned) = (format_size(limit.bytes), format_size(pinned));
+            format!("{bytes} ({}) and {pinned} of that is pinned", limit.source)
+        };
+        Err(match (self.memlock, capped) {
+            (Some(limit), _) if room == lockable => {
+                let lacking = Shortfall::Exactly((least - room) as usize);
+                Refusal::new(memlock_error(limit, locked).short_by(lacking), None)
+            }
+            (_, Some((capped, cap))) if room == capped => {
+                let cure = "raise it with HOSTPIN_CONF=node_budget:SIZE";
+                let message = format!("the node's budget is {}; {cure}", state(cap));
+                Refusal::new(over(message, least - room), Some(cap.scope))
+            }
+            _ => {
+                let (limit, used) = (format_size(share.bytes), format_size(used));
+                let mut message = format!(
+                    "the budget is {limit} ({}) and {used} of it is in use",
+                    share.source
+                );
+                if let Some((_, ceiling)) = lent.filter(|_| share.ranks > 1) {
+                    message +=
+                        &format!("; it cannot borrow, as the node may pin {}", state(ceiling));
+                }
+                let lacking = (least - own).div_ceil(divisor).min(least - room);
+                let error = over(
+                    message + "; raise it with HOSTPIN_CONF=budget:SIZE",
+                    lacking,
+                );
+                Refusal::new(error, lent.map(|(_, ceiling)| ceiling.scope))
+            }
+        })
+    }
 }
 
 impl Charge {
     pub(crate) fn take(device: &Device, demand: Demand) -> Result<Self> {
-        match Self::take_from(&Share::read(&device.driver.name, false)?, device, demand) {
-            // A virtual machine's memory can be plugged in on demand, and a cgroup's limit raised.
-            Err(error) if error.kind() == ErrorKind::OverBudget => {
-                Self::take_from(&Share::read(&device.driver.name, true)?, device, demand)
-            }
-            taken => taken,
-        }
+        Self::take_in(None, device, demand)
     }
 
-    fn take_from(share: &Share, device: &Device, demand: Demand) -> Result<Self> {
+    /// [`take`](Self::take), for memory that may lie in a shared file.
+    pub(crate) fn take_in(at: Option<InFile>, device: &Device, demand: Demand) -> Result<Self> {
+        let attempt =
+            |share: &Share| node::patiently(|| Self::take_from(share, at, device, demand));
+        let share = Share::read(&device.driver.name, false)?;
+        attempt(&share).or_else(|error| {
+            if error.kind() != ErrorKind::OverBudget {
+                return Err(error);
+            }
+            // A virtual machine's memory can be plugged in on demand, and a cgroup's limit raised.
+            let fresh = Share::read(&device.driver.name, true)?;
+            let is_same = fresh.bytes == share.bytes && fresh.ceilings == share.ceilings;
+            if is_same { Err(error) } else { attempt(&fresh) }
+        })
+    }
+
+    fn take_from(
+        share: &Share,
+        at: Option<InFile>,
+        device: &Device,
+        demand: Demand,
+    ) -> Result<Self, Refusal> {
         let locks = device.has(Traits::MEMLOCK_APPLIES);
         let divisor = if demand.shared { share.ranks.into() } else { 1 };
-        let least = demand.least as u64;
+        let (least, most) = (demand.least as u64, demand.most.max(demand.least) as u64);
+        let in_units = |room: u64| (room & !(device.unit() as u64 - 1)).min(most).max(least);
 
         let mut totals = TOTALS.lock();
         let memlock = locks.then(|| totals.memlock_for(demand)).flatten();
-        let share_room = share
-            .bytes
-            .saturating_sub(totals.charged)
-            .saturating_mul(divisor);
-        let memlock_room = memlock.map_or(u64::MAX, |limit| limit.saturating_sub(totals.locked));
-        if let Some(limit) = memlock
-            && least > memlock_room
-            && memlock_room <= share_room
-        {
-            let lacking = Shortfall::Exactly((least - memlock_room) as usize);
-            return Err(memlock_error(limit, totals.locked).short_by(lacking));
-        }
-        if least > share_room {
-            let (limit, used) = (format_size(share.bytes), format_size(totals.charged));
-            return Err(Error::new(
-                ErrorKind::OverBudget,
-                format!(
-                    "the budget is {limit} ({}) and {used} of it is in use; \
-                     raise it with HOSTPIN_CONF=budget:SIZE",
-                    share.source
-                ),
-            )
-            .short_by(Shortfall::Exactly(
-                (least - share_room).div_ceil(divisor) as usize
-            )));
-        }
-        let room = share_room.min(memlock_room) & !(device.unit() as u64 - 1);
-        let bytes = room.min(demand.most as u64).max(least);
-        let charge = Self {
-            bytes,
-            charged: bytes.div_ceil(divisor),
-            locks,
-            tag: demand.tag,
+        let judge = Judge {
+            share,
+            totals: &totals,
+            memlock,
+            least,
+            divisor,
         };
-        totals.pinned.add(bytes);
+        let request = Request {
+            config: &share.config,
+            kind: Kind::Pinned,
+            bytes: most,
+            tag: demand.tag,
+            at,
+            driver: Some(&device.driver.name),
+        };
+        let may_borrow = share.borrows && totals.pinned.current.saturating_add(most) > share.bytes;
+        let item = match may_borrow || !share.caps.is_empty() {
+            true => node::admit(request, &mut |census| {
+                judge.room(Some(census)).map(in_units)
+            })?,
+            false => node::record(Request {
+                bytes: in_units(judge.room(None)?),
+                ..request
+            }),
+        };
+        let charge = Self {
+            charged: item.bytes().div_ceil(divisor),
+            item,
+            locks,
+        };
+        totals.pinned.add(charge.item.bytes());
         totals.charged += charge.charged;
-        totals.locked += if locks { bytes } else { 0 };
-        if let Some(tag) = demand.tag {
-            *totals.by_tag.entry(tag).or_default() += bytes;
+        totals.locked += charge.locked();
+        totals.unlisted += charge.unlisted();
+        if share.borrows && totals.charged > share.bytes {
+            HAS_BORROWED.store(true, Relaxed);
         }
         Ok(charge)
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.bytes as usize
+        self.item.bytes() as usize
+    }
+
+    fn locked(&self) -> u64 {
+        if self.locks { self.item.bytes() } else { 0 }
+    }
+
+    fn unlisted(&self) -> u64 {
+        if self.item.is_listed() {
+            0
+        } else {
+            self.item.bytes() - self.charged
+        }
     }
 
     /// Moves up to `bytes` of this charge into one of their own.
     pub(crate) fn split_off(&mut self, bytes: usize) -> Self {
-        let bytes = self.bytes.min(bytes as u64);
-        let charged = (u128::from(self.charged) * u128::from(bytes))
-            .checked_div(self.bytes.into())
+        let (whole, item) = (self.item.bytes(), self.item.split_off(bytes as u64));
+        let charged = (u128::from(self.charged) * u128::from(item.bytes()))
+            .checked_div(whole.into())
             .unwrap_or(0) as u64;
-        self.bytes -= bytes;
         self.charged -= charged;
         Self {
-            bytes,
+            item,
             charged,
-            ..*self
+            locks: self.locks,
         }
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        if self.bytes == 0 || crate::base::process::is_forked() {
+        if self.item.bytes() == 0 || crate::base::process::is_forked() {
             return;
         }
         let mut totals = TOTALS.lock();
-        totals.pinned.current -= self.bytes;
+        totals.pinned.current -= self.item.bytes();
         totals.charged -= self.charged;
-        totals.locked -= if self.locks { self.bytes } else { 0 };
-        if let Some(held) = self.tag.and_then(|tag| totals.by_tag.get_mut(&tag)) {
-            *held -= self.bytes;
-        }
+        totals.locked -= self.locked();
+        totals.unlisted -= self.unlisted();
     }
 }
 
@@ -280,7 +325,7 @@ pub(crate) fn stats() -> Result<BudgetStats> {
     let totals = TOTALS.lock();
     Ok(BudgetStats {
         limit_bytes: share.bytes,
-        source: share.source.to_string(),
+        source: share.source.clone(),
         ranks: share.ranks,
         memlock_bytes,
         charged_bytes: totals.charged,
@@ -290,22 +335,34 @@ pub(crate) fn stats() -> Result<BudgetStats> {
 
 /// The most that `device` could have pinned if nothing else were.
 pub(crate) fn limit_for(device: &Device) -> Result<u64> {
-    let memlock = device
+    most_for(device, true)
+}
+
+/// The same, with or without `borrowing`.
+pub(super) fn most_for(device: &Device, borrowing: bool) -> Result<u64> {
+    let memlock = (device
         .has(Traits::MEMLOCK_APPLIES)
-        .then(system::memlock_limit)
-        .flatten();
-    Ok(Share::read(&device.driver.name, false)?
-        .bytes
-        .min(memlock.unwrap_or(u64::MAX)))
+        .then(system::memlock_limit))
+    .flatten();
+    let most = Share::read(&device.driver.name, false)?.most(borrowing);
+    Ok(most.min(memlock.unwrap_or(u64::MAX)))
 }
 
 /// The most that the process may pin through any device.
 pub(crate) fn limit() -> u64 {
-    Share::read("", false).map_or(u64::MAX, |share| share.bytes)
+    Share::read("", false).map_or(u64::MAX, |share| share.most(true))
 }
 
-pub(crate) fn by_tag() -> BTreeMap<Tag, u64> {
-    TOTALS.lock().by_tag.clone()
+/// What the process holds beyond its share, if another process has run short since it last asked.
+#[inline]
+pub(super) fn wanted_back() -> Option<usize> {
+    if !(HAS_BORROWED.load(Relaxed) && node::another_is_short()) {
+        return None;
+    }
+    let (share, totals) = (Share::current().ok()?, TOTALS.lock());
+    let borrowed = totals.charged.saturating_sub(share.bytes);
+    HAS_BORROWED.store(borrowed > 0, Relaxed);
+    Some(borrowed as usize)
 }
 
 pub(crate) fn reset_peak() {

@@ -1,56 +1,78 @@
 //! The check that the machine has room, made before any page is touched.
 //!
-//! The kernel counts memory only once it is faulted in, so threads that pin together also count
-//! what they have been promised. A request that is refused is never counted.
+//! The kernel counts memory only once it is faulted in, so threads and processes that pin together
+//! also count what they have been promised. A request that is refused is never counted.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
+use parking_lot::Mutex;
 
-use crate::base::os::size;
-use crate::base::system::System;
-use crate::base::{Error, ErrorKind, Result, Shortfall, config};
-
-/// The bytes ever promised, and those of them that have arrived or been given up.
-static PROMISED: AtomicUsize = AtomicUsize::new(0);
-static SETTLED: AtomicUsize = AtomicUsize::new(0);
+use super::node::{self, Census, Item, Kind, Refusal, Request};
+use crate::base::os::inspect::InFile;
+use crate::base::system::{Limit, System};
+use crate::base::{Error, ErrorKind, Result, Shortfall, config, format_size};
 
 /// Room in the machine's memory that others do not count on, until the pages are in or this drops.
-#[derive(Debug, Default)]
-pub(crate) struct Headroom(AtomicUsize);
+#[derive(Debug)]
+pub(crate) struct Headroom(Mutex<Item>);
 
 impl Headroom {
     pub(crate) fn take(bytes: usize) -> Result<Self> {
+        Self::take_in(None, bytes)
+    }
+
+    /// [`take`](Self::take), for memory that may lie in a shared file.
+    pub(crate) fn take_in(at: Option<InFile>, bytes: usize) -> Result<Self> {
         if bytes == 0 {
-            return Ok(Self::default());
+            return Ok(Self(Item::NONE.into()));
         }
-        // This is read first, so pages that arrive meanwhile count twice instead of not at all.
-        let settled = SETTLED.load(SeqCst);
-        let Some(available) = System::of(&*config::current()?).available() else {
-            return Ok(Self::default());
+        let (config, bytes) = (config::current()?, bytes as u64);
+        let request = Request {
+            config: &config,
+            kind: Kind::Promised,
+            bytes,
+            tag: None,
+            at,
+            driver: None,
         };
-        let left = |promised: usize| {
-            (available.bytes as usize).saturating_sub(promised.wrapping_sub(settled))
-        };
-        let promise =
-            |promised: usize| (bytes <= left(promised)).then(|| promised.wrapping_add(bytes));
-        let Err(promised) = PROMISED.fetch_update(SeqCst, SeqCst, promise) else {
-            return Ok(Self(bytes.into()));
-        };
-        let (left, source) = (left(promised), available.source);
-        let message = format!("only {} of memory is available ({source})", size(left));
-        Err(Error::new(ErrorKind::OutOfMemory, message).short_by(Shortfall::Exactly(bytes - left)))
+        let item = node::patiently(|| {
+            // The machine is read after the promises, so pages that arrive in between count twice
+            // instead of not at all. A reading therefore lasts only while the promises do not change.
+            let mut last: Option<(u64, Vec<Limit>)> = None;
+            node::admit(request, &mut |census| {
+                let promises = census.fingerprint();
+                last.take_if(|(then, _)| *then != promises);
+                let (_, rooms) =
+                    last.get_or_insert_with(|| (promises, System::of(&config).rooms()));
+                judge(census, rooms, bytes)
+            })
+        })?;
+        Ok(Self(item.into()))
     }
 
     /// Notes that the kernel now counts `bytes` of it.
     pub(crate) fn arrived(&self, bytes: usize) {
-        let less = |left: usize| Some(left.saturating_sub(bytes));
-        let before = self.0.fetch_update(SeqCst, SeqCst, less).unwrap_or(0);
-        SETTLED.fetch_add(before.min(bytes), SeqCst);
+        let arrived = self.0.lock().split_off(bytes as u64);
+        drop(arrived);
     }
 }
 
-impl Drop for Headroom {
-    fn drop(&mut self) {
-        self.arrived(usize::MAX);
-    }
+fn judge(promised: Census<'_>, rooms: &[Limit], bytes: u64) -> Result<u64, Refusal> {
+    let left = (rooms.iter()).map(|room| (promised.room(room.scope, room.bytes, bytes), room));
+    let Some((left, room)) = left
+        .min_by_key(|(left, _)| *left)
+        .filter(|(left, _)| *left < bytes)
+    else {
+        return Ok(bytes);
+    };
+    let less = match promised.total(room.scope) {
+        0 => String::new(),
+        total => format!(", less {} that is being faulted in", format_size(total)),
+    };
+    let message = format!(
+        "only {} of memory is available ({}{less})",
+        format_size(left),
+        room.source
+    );
+    let lacking = Shortfall::Exactly((bytes - left) as usize);
+    let error = Error::new(ErrorKind::OutOfMemory, message).short_by(lacking);
+    Err(Refusal::new(error, Some(room.scope)))
 }

@@ -16,7 +16,7 @@ use super::pageable::{Pageable, PageableCause};
 use super::registry::plan::{Piece, Plan, Rules, plan};
 use super::registry::{self, Claim, Entry, Found};
 use super::{Pin, PinOptions, Progress, pressure};
-use crate::base::os::inspect::{self, Nature};
+use crate::base::os::inspect::{self, InFile, Nature};
 use crate::base::os::mapping::advise;
 use crate::base::os::populate::{Fill, Populating, populate};
 use crate::base::os::{self, pages_of};
@@ -45,6 +45,7 @@ pub(crate) struct Job<'a> {
     source: Source<'a>,
     options: &'a PinOptions,
     config: Arc<Config>,
+    in_file: Option<InFile>,
     /// The budget's consent, where it was needed to choose the size.
     pub(crate) charge: Cell<Option<Charge>>,
 }
@@ -66,7 +67,13 @@ impl<'a> Job<'a> {
     ) -> Result<Self> {
         process::check()?;
         let config = config::current()?;
+        let in_file = match source {
+            Source::Fresh | Source::Reserved => None,
+            Source::Shared { .. } => inspect::nature(range)?.in_file,
+            Source::Existing(nature) => nature.in_file,
+        };
         Ok(Self {
+            in_file,
             range,
             device,
             source,
@@ -297,7 +304,7 @@ impl<'a> Job<'a> {
             shared,
             tag: self.tag(),
         };
-        self.making_room(|| Charge::take(self.device, demand))
+        self.making_room(|| Charge::take_in(self.in_file, self.device, demand))
     }
 
     /// Runs `lead` while the missing pages are faulted in. It gets `None` if there are none.
@@ -310,7 +317,7 @@ impl<'a> Job<'a> {
                 if let Fill::Reserve(file) = fill {
                     let has = rustix::fs::fstat(file).map_or(0, |stat| stat.st_blocks as usize);
                     let lacks = self.range.len().saturating_sub(has * 512);
-                    self.making_room(|| Headroom::take(lacks))?;
+                    self.making_room(|| Headroom::take_in(self.in_file, lacks))?;
                 }
                 (inspect::missing_bytes(self.range)?, fill)
             }
@@ -326,7 +333,7 @@ impl<'a> Job<'a> {
                 }
             }
         };
-        let headroom = self.making_room(|| Headroom::take(missing))?;
+        let headroom = self.making_room(|| Headroom::take_in(self.in_file, missing))?;
         if matches!(fill, Fill::Private) && missing > self.range.len() / 2 {
             self.ask_for_huge_pages();
         }

@@ -8,7 +8,8 @@ use serde::Serialize;
 use crate::base::Gauge;
 use crate::base::os::size;
 use crate::base::process;
-use crate::base::{Error, ErrorKind, Policy, Reason, Result, Tag};
+use crate::base::{Error, ErrorKind, Policy, Reason, Result, Tag, config};
+use crate::pin::node::{self, Item, Kind, Request};
 use crate::pin::pressure;
 
 /// Memory that is pageable for one reason.
@@ -23,13 +24,11 @@ pub struct PageableStats {
 
 struct Counts {
     by_reason: BTreeMap<Reason, PageableStats>,
-    by_tag: BTreeMap<Tag, u64>,
     warned: Vec<Reason>,
 }
 
 static COUNTS: Mutex<Counts> = Mutex::new(Counts {
     by_reason: BTreeMap::new(),
-    by_tag: BTreeMap::new(),
     warned: Vec::new(),
 });
 
@@ -77,31 +76,40 @@ impl PageableCause {
 pub(crate) struct Pageable {
     reason: Reason,
     bytes: u64,
-    /// This is `None` in a pool, which counts its own tags.
-    tag: Option<Tag>,
+    _item: Item,
 }
 
 impl Pageable {
+    /// The `tag` is `None` in a pool, which counts its own tags.
     pub(crate) fn count(cause: &PageableCause, len: usize, tag: Option<Tag>) -> Self {
         let bytes = len as u64;
+        let config = config::current().unwrap_or_default();
+        let request = Request {
+            config: &config,
+            kind: Kind::Pageable,
+            bytes,
+            tag,
+            at: None,
+            driver: None,
+        };
+        let item = node::record(request);
+        node::warn_once();
         let mut counts = COUNTS.lock();
         let stats = counts.by_reason.entry(cause.reason).or_default();
         stats.bytes.add(bytes);
         stats.count += 1;
-        if let Some(tag) = tag {
-            *counts.by_tag.entry(tag).or_default() += bytes;
-        }
         if let Some(error) = &cause.error
             && !counts.warned.contains(&cause.reason)
         {
             counts.warned.push(cause.reason);
             drop(counts);
+            let error = pressure::naming_holders(error.clone());
             log::warn!("{error}. Using pageable memory, which copies more slowly");
         }
         Self {
             reason: cause.reason,
             bytes,
-            tag,
+            _item: item,
         }
     }
 }
@@ -118,18 +126,11 @@ impl Drop for Pageable {
             .or_default()
             .bytes
             .current -= self.bytes;
-        if let Some(held) = self.tag.and_then(|tag| counts.by_tag.get_mut(&tag)) {
-            *held -= self.bytes;
-        }
     }
 }
 
 pub(crate) fn by_reason() -> BTreeMap<Reason, PageableStats> {
     COUNTS.lock().by_reason.clone()
-}
-
-pub(crate) fn by_tag() -> BTreeMap<Tag, u64> {
-    COUNTS.lock().by_tag.clone()
 }
 
 pub(crate) fn reset_peaks() {

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use accelerator_api::Traits;
 use parking_lot::Mutex;
 
-use super::{budget, pageable};
+use super::{budget, node};
 use crate::base::os::background::TimeLimit;
 use crate::base::{Error, ErrorKind, Result, Shortfall, Tag, format_size};
 use crate::driver::{Device, opened_devices};
@@ -105,11 +105,51 @@ fn give_back(error: &Error, stalled: &[&Device], reserves: bool) -> bool {
     given > 0
 }
 
+/// A pool calls this when a thread's cache has missed, and holds no lock. If the process has borrowed
+/// what another now lacks, the caches give up as much of that as is idle.
+#[inline]
+pub(crate) fn before_a_miss() {
+    if let Some(wanted) = budget::wanted_back() {
+        give_back_borrowed(wanted);
+    }
+}
+
+#[cold]
+fn give_back_borrowed(mut wanted: usize) {
+    let caches = CACHES.lock().clone();
+    for device in opened_devices() {
+        for cache in &caches {
+            wanted = wanted.saturating_sub(cache.give_back(device, wanted, false));
+        }
+    }
+}
+
+/// A pool calls this once it has served a miss, and holds no lock.
+#[inline]
+pub(crate) fn after_a_miss() {
+    if node::slabs_have_changed() {
+        publish_tags();
+    }
+}
+
+/// Brings the ledger up to date with the caches' tags, which no hit reports.
+#[cold]
+pub(crate) fn publish_tags() {
+    node::publish_pooled_tags(cached_by_tag);
+}
+
+fn cached_by_tag() -> BTreeMap<Tag, u64> {
+    let caches = CACHES.lock().clone();
+    let mut tags = BTreeMap::new();
+    for (tag, bytes) in caches.iter().flat_map(|cache| cache.bytes_by_tag()) {
+        *tags.entry(tag).or_default() += bytes;
+    }
+    tags
+}
+
 /// The bytes in use under each tag, in the whole process.
 pub(crate) fn bytes_by_tag() -> BTreeMap<String, u64> {
-    let caches = CACHES.lock().clone();
-    let cached = caches.iter().flat_map(|cache| cache.bytes_by_tag());
-    let all = cached.chain(budget::by_tag()).chain(pageable::by_tag());
+    let all = cached_by_tag().into_iter().chain(node::by_tag());
     let mut tags = BTreeMap::new();
     for (tag, bytes) in all.filter(|(_, bytes)| *bytes > 0) {
         *tags.entry(tag.name().to_owned()).or_default() += bytes;

@@ -24,10 +24,10 @@ pub struct AddressInfo {
 
 impl Accelerator {
     /// The most bytes that could be pinned through this device: the budget, or `RLIMIT_MEMLOCK`
-    /// where that applies and is lower.
+    /// where that applies and is lower. What the process might borrow is not counted.
     pub fn pin_limit(&self) -> Result<u64> {
         process::check()?;
-        budget::limit_for(self.0)
+        budget::most_for(self.0, false)
     }
 
     /// Looks up any host address. It is never read.

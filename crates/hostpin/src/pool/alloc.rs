@@ -50,7 +50,9 @@ impl Shared {
             size,
             tag: options.tag,
         };
+        pressure::before_a_miss();
         let found = self.find(request, options)?;
+        pressure::after_a_miss();
         if self.traced {
             trace::record(trace::Action::Allocate, found.0.start, len);
         }

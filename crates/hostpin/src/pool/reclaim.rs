@@ -47,6 +47,7 @@ impl Shared {
     pub(crate) fn trim(&self) {
         self.give_back(usize::MAX, true);
         self.state.lock().restart_growth();
+        pressure::publish_tags();
     }
 
     /// Runs `attempt`. If that ran into the pool's cap, and idle slabs make up what it lacks, they

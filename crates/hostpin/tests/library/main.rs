@@ -3,6 +3,7 @@
 mod doctor;
 mod field_cases;
 mod memory;
+mod node;
 mod offload;
 mod pool;
 mod rig;

@@ -20,6 +20,7 @@ const NAME: &str = "dry_run";
 pub(super) fn open(mut config: Config) -> hostpin::Result<Accelerator> {
     // No file lies under this root, so the machine sets no limit. A `budget` still applies.
     config.sysroot = Some("/dev/null".into());
+    config.ledger = false;
     // A pageable block would be real memory.
     config.pin = Policy::Require;
     hostpin::configure(config)?;

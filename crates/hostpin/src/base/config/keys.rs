@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::syntax::{Word, quote};
-use super::{Config, invalid};
+use super::{Config, Percent, invalid};
 use crate::base::{ErrorKind, Result, parse_size};
 
 /// PyTorch's keys, which [`read`] accepts beside ours.
@@ -46,7 +46,11 @@ fn read(config: &mut Config, key: &str, value: &Word) -> Result<()> {
     let text = value.text.trim();
     match key {
         "pin" => config.pin = text.parse()?,
-        "budget" => config.budget = unless("auto", text, parse_size)?,
+        "budget" => (config.budget, config.budget_share) = size_or_share("auto", text)?,
+        "node_budget" => {
+            (config.node_budget, config.node_budget_share) = size_or_share("none", text)?
+        }
+        "ledger" => config.ledger = switch(text)?,
         "ranks" => config.ranks = unless("auto", text, count)?,
         "threads" => config.threads = unless("auto", text, count)?,
         "huge_pages" => config.huge_pages = switch(text)?,
@@ -85,12 +89,18 @@ pub(super) fn show(config: &Config) -> String {
         .join(",")
 }
 
-fn values(config: &Config) -> [(&'static str, String); 14] {
+fn values(config: &Config) -> [(&'static str, String); 16] {
     let or = |word: &str, value: Option<String>| value.unwrap_or_else(|| word.to_owned());
+    let budget = |size: Option<u64>, share: Option<Percent>| {
+        size.map(exact_size).or(share.map(|it| it.to_string()))
+    };
     let quoted = |path: &Path| quote(&path.to_string_lossy());
     [
         ("pin", config.pin.to_string()),
-        ("budget", or("auto", config.budget.map(exact_size))),
+        (
+            "budget",
+            or("auto", budget(config.budget, config.budget_share)),
+        ),
         ("ranks", or("auto", config.ranks.map(|n| n.to_string()))),
         ("threads", or("auto", config.threads.map(|n| n.to_string()))),
         ("huge_pages", config.huge_pages.to_string()),
@@ -103,6 +113,11 @@ fn values(config: &Config) -> [(&'static str, String); 14] {
         ("max_batch", config.max_batch.to_string()),
         ("trace", or("none", config.trace.as_deref().map(quoted))),
         ("sysroot", or("none", config.sysroot.as_deref().map(quoted))),
+        (
+            "node_budget",
+            or("none", budget(config.node_budget, config.node_budget_share)),
+        ),
+        ("ledger", config.ledger.to_string()),
     ]
 }
 
@@ -119,6 +134,13 @@ fn unless<T>(unset: &str, text: &str, parse: fn(&str) -> Result<T>) -> Result<Op
     (!text.eq_ignore_ascii_case(unset))
         .then(|| parse(text))
         .transpose()
+}
+
+fn size_or_share(unset: &str, text: &str) -> Result<(Option<u64>, Option<Percent>)> {
+    Ok(match text.ends_with('%') {
+        true => (None, Some(text.parse()?)),
+        false => (unless(unset, text, parse_size)?, None),
+    })
 }
 
 fn path(value: &Word) -> Option<PathBuf> {

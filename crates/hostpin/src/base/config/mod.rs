@@ -3,6 +3,7 @@
 //! `HOSTPIN_CONF` is read once, when a setting is first needed. Code overrides it.
 
 mod keys;
+mod percent;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::RwLock;
 use serde::{Serialize, Serializer};
 
+pub use self::percent::Percent;
 use crate::base::{Error, ErrorKind, Policy, Result};
 
 const VARIABLE: &str = "HOSTPIN_CONF";
@@ -24,7 +26,8 @@ const LEAST_STAGING: u64 = 64 << 10;
 
 static IN_FORCE: RwLock<Option<Result<Arc<Config>>>> = RwLock::new(None);
 
-/// hostpin's settings. Each field is also a key of `HOSTPIN_CONF`.
+/// hostpin's settings. Each field is also a key of `HOSTPIN_CONF`, except that a budget's key sets
+/// either its size or its share.
 ///
 /// ```
 /// let mut config = hostpin::Config::default();
@@ -63,8 +66,18 @@ pub struct Config {
     pub max_batch: usize,
     /// A file in which to record the pool's allocations.
     pub trace: Option<PathBuf>,
-    /// The folder under which `proc` and `sys` are read, in place of `/`.
+    /// The folder under which `proc` and `sys` are read and the ledger is kept, in place of `/`.
     pub sysroot: Option<PathBuf>,
+    /// The budget as a share of the machine's or container's memory, where `budget` is not set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budget_share: Option<Percent>,
+    /// The most bytes that the node's processes pin together. By default there is no such cap.
+    pub node_budget: Option<u64>,
+    /// That cap as a share of the machine's or container's memory, where `node_budget` is not set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_budget_share: Option<Percent>,
+    /// Whether the process shares a ledger with the node's others. On by default.
+    pub ledger: bool,
 }
 
 impl Default for Config {
@@ -84,6 +97,10 @@ impl Default for Config {
             max_batch: 1024,
             trace: None,
             sysroot: None,
+            budget_share: None,
+            node_budget: None,
+            node_budget_share: None,
+            ledger: true,
         }
     }
 }

@@ -18,7 +18,7 @@ fn every_key_sets_its_field_and_reads_back() {
     let config = parsed(
         "pin:never,budget:1.5 GB,ranks:8,threads:3,huge_pages:off,numa:1,wipe_on_fork:True,\
          reserve:4097,max_cached:1GiB,vendor_alloc:1,staging:64KiB,max_batch:7,\
-         trace:'A, \"b\":c',sysroot:'none'",
+         trace:'A, \"b\":c',sysroot:'none',node_budget:1GiB,node_budget:12.5 %,ledger:off",
     );
     let expected = Config {
         pin: Policy::Never,
@@ -35,6 +35,10 @@ fn every_key_sets_its_field_and_reads_back() {
         max_batch: 7,
         trace: Some("A, \"b\":c".into()),
         sysroot: Some("none".into()),
+        budget_share: None,
+        node_budget: None,
+        node_budget_share: "12.50%".parse().ok(),
+        ledger: false,
     };
     assert_eq!(config, expected);
     assert_eq!(config.thread_count(), 3);
@@ -110,6 +114,8 @@ fn a_bad_setting_names_its_cause_and_changes_nothing() {
         ("roundup_power2_divisions:[1:2,pin:never", "[ is not closed"),
         ("budget=1", "write key:value"),
         ("budget:-1", "budget: \"-1\" is not a size"),
+        ("budget:101%", "not a share from 0% to 100%"),
+        ("node_budget:nan%", "not a share from 0% to 100%"),
         ("pin:maybe", "require, prefer or never"),
         ("threads:0", "from 1 to 1024"),
         ("threads:1025", "from 1 to 1024"),
@@ -172,6 +178,7 @@ fn noise() -> impl Strategy<Value = String> {
         "64",
         "99999999999",
         "MiB",
+        "%",
         "eb",
         "é",
         "\0",

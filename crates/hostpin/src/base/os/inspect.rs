@@ -26,6 +26,24 @@ pub(crate) struct Nature {
     pub(crate) shared: bool,
     /// It lies in one mapping, so either all of it is locked or none.
     pub(crate) one_mapping: bool,
+    /// Where it starts, if it is one stretch of a file that is mapped shared.
+    pub(crate) in_file: Option<InFile>,
+}
+
+/// A place in a file or in shared memory, which every process on the machine names alike.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Default)]
+pub(crate) struct InFile {
+    /// The device and the inode.
+    pub(crate) file: (u64, u64),
+    pub(crate) offset: u64,
+}
+
+impl InFile {
+    /// The place `bytes` further on.
+    fn after(self, bytes: usize) -> Self {
+        let offset = self.offset.wrapping_add(bytes as u64);
+        Self { offset, ..self }
+    }
 }
 
 impl Nature {
@@ -34,6 +52,7 @@ impl Nature {
         file: false,
         shared: false,
         one_mapping: false,
+        in_file: None,
     };
 }
 
@@ -125,7 +144,8 @@ pub(crate) fn nature(range: HostRange) -> Result<Nature> {
         shared: true,
         ..Nature::PRIVATE
     };
-    let mut at = range.start();
+    let first_page = pages_of(range).0;
+    let mut at = first_page;
     while at < range.end() {
         let mut area = query(at);
         if area.is_none() {
@@ -147,7 +167,12 @@ pub(crate) fn nature(range: HostRange) -> Result<Nature> {
         all.writable &= area.nature.writable;
         all.file |= area.nature.file;
         all.shared &= area.nature.shared;
-        all.one_mapping = at == range.start();
+        all.one_mapping = at == first_page;
+        let continues = |start: &InFile| Some(start.after(at - first_page)) == area.nature.in_file;
+        all.in_file = match all.one_mapping {
+            true => area.nature.in_file,
+            false => all.in_file.filter(continues),
+        };
         at = area.end;
     }
     Ok(all)
@@ -165,20 +190,25 @@ fn query(address: usize) -> Option<Area> {
     })?;
     const PROCMAP_QUERY: u32 = 0xC068_6611;
     // The words of `struct procmap_query` that we use.
-    let (size, wanted, end, flags, inode) = (0, 2, 4, 5, 8);
+    let (size, wanted, start, end, flags, offset, inode, device) = (0, 2, 3, 4, 5, 7, 8, 9);
     let mut query = [0_u64; 13];
     query[size] = size_of_val(&query) as u64;
     query[wanted] = address as u64;
     // SAFETY: the kernel writes at most `size` bytes, and we ask for no name.
     let status = unsafe { libc::ioctl(maps.as_raw_fd(), PROCMAP_QUERY as _, query.as_mut_ptr()) };
+    let shared = query[flags] & 8 != 0;
     (status == 0).then(|| Area {
         end: query[end] as usize,
         readable: query[flags] & 1 != 0,
         nature: Nature {
             writable: query[flags] & 2 != 0,
             file: query[inode] != 0,
-            shared: query[flags] & 8 != 0,
+            shared,
             one_mapping: true,
+            in_file: (shared && query[inode] != 0).then(|| {
+                let (file, offset) = ((query[device], query[inode]), query[offset]);
+                InFile { file, offset }.after(address - query[start] as usize)
+            }),
         },
     })
 }
@@ -192,7 +222,22 @@ fn parse(line: &[u8], address: usize) -> Option<Area> {
         usize::from_str_radix(start, 16).ok()?,
         usize::from_str_radix(end, 16).ok()?,
     );
-    let (mode, inode) = (fields.next()?, fields.nth(2)?);
+    let (mode, offset, device, inode) = (
+        fields.next()?,
+        fields.next()?,
+        fields.next()?,
+        fields.next()?,
+    );
+    let in_file = || {
+        let (major, minor) = device.split_once(':')?;
+        let device = [
+            u32::from_str_radix(major, 16).ok()?,
+            u32::from_str_radix(minor, 16).ok()?,
+        ];
+        let file = (bytemuck::cast(device), inode.parse().ok()?);
+        let offset = u64::from_str_radix(offset, 16).ok()?;
+        Some(InFile { file, offset }.after(address - start))
+    };
     (start..end).contains(&address).then(|| Area {
         end,
         readable: mode.contains('r'),
@@ -201,6 +246,7 @@ fn parse(line: &[u8], address: usize) -> Option<Area> {
             file: inode != "0",
             shared: mode.contains('s'),
             one_mapping: true,
+            in_file: (mode.contains('s') && inode != "0").then(in_file).flatten(),
         },
     })
 }
@@ -215,12 +261,16 @@ mod tests {
 
     #[test]
     fn a_line_of_maps_is_read_only_for_the_address_that_it_holds() {
-        let line = b"7f00-8f00 r--s 00000000 fd:01 42   /data/my \xff weights";
+        let line = b"7f00-8f00 r--s 00003000 fd:01 42   /data/my \xff weights";
         let nature = Nature {
             writable: false,
             file: true,
             shared: true,
             one_mapping: true,
+            in_file: Some(InFile {
+                file: (1 << 32 | 0xfd, 42),
+                offset: 0x3000,
+            }),
         };
         assert_eq!(
             parse(line, 0x7f00),
@@ -245,6 +295,7 @@ mod tests {
                 file: false,
                 shared: false,
                 one_mapping: true,
+                in_file: None,
             }
         );
         assert_eq!(
@@ -254,6 +305,7 @@ mod tests {
                 file: true,
                 shared: false,
                 one_mapping: true,
+                in_file: None,
             }
         );
     }

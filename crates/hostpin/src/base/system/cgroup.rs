@@ -1,5 +1,6 @@
 //! Finds the folders of this process's memory cgroup and of its parents.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use procfs::{FromBufRead, ProcessCGroups};
 
 use parking_lot::Mutex;
 
-use super::System;
+use super::{Scope, System};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Version {
@@ -26,6 +27,8 @@ pub(super) struct Group {
     pub(super) folder: PathBuf,
     /// Whether its parents, if it has any, cannot be seen from here.
     pub(super) is_top: bool,
+    /// Its name differs between containers, and its folder's inode does not.
+    pub(super) scope: Scope,
 }
 
 impl System {
@@ -74,10 +77,13 @@ impl System {
         let (top, point) = Self::mount(mounts, version, own);
         let point = point.strip_prefix("/").unwrap_or(&point);
         let groups = own.ancestors().map_while(|name| {
+            let folder = point.join(name.strip_prefix(&top).ok()?);
+            let inode = self.root.join(&folder).metadata().map_or(0, |it| it.ino());
             Some(Group {
                 version,
                 name: name.into(),
-                folder: point.join(name.strip_prefix(&top).ok()?),
+                folder,
+                scope: Scope::Group(((inode ^ inode >> 32) as u32).max(1)),
                 is_top: name == top,
             })
         });

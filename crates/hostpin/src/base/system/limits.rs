@@ -1,7 +1,7 @@
 //! How much memory the process may have in all, and how much more it can have now.
 
 use super::cgroup::{Group, Version};
-use super::{System, field, page_size};
+use super::{Place, Scope, System, field, page_size};
 
 /// Version 1 writes "no limit" as the largest multiple of the page size below 2^63.
 const UNLIMITED: u64 = 1 << 62;
@@ -12,6 +12,7 @@ pub(crate) struct Limit {
     pub(crate) bytes: u64,
     /// Such as `MemTotal` or `cgroup /kubepods/pod1 memory.max`.
     pub(crate) source: String,
+    pub(crate) scope: Scope,
 }
 
 impl System {
@@ -23,16 +24,6 @@ impl System {
             .into_iter()
             .chain(of_groups)
             .collect()
-    }
-
-    /// The tightest of [`limits`](Self::limits).
-    pub(crate) fn capacity(&self) -> Option<Limit> {
-        least(self.limits())
-    }
-
-    /// The least of [`rooms`](Self::rooms).
-    pub(crate) fn available(&self) -> Option<Limit> {
-        least(self.rooms())
     }
 
     /// The room in the machine, in each limited cgroup, and on the NUMA nodes that the process is
@@ -53,9 +44,19 @@ impl System {
                 .fold(evictable, u64::saturating_add);
             let names = Vec::from_iter(nodes.iter().map(u32::to_string)).join(",");
             let source = format!("NUMA node {names}, to which the process is confined");
-            Some(Limit { bytes, source })
+            let scope = Scope::Nodes(nodes.iter().fold(0, |mask, node| mask | 1 << (node % 64)));
+            Some(Limit {
+                bytes,
+                source,
+                scope,
+            })
         }));
         rooms
+    }
+
+    /// The scopes of the limits that the process is under.
+    pub(crate) fn place(&self) -> Place {
+        self.rooms().iter().map(|room| room.scope).collect()
     }
 
     /// The most system memory that AMD's kernel driver keeps for its devices, if it is loaded.
@@ -67,7 +68,11 @@ impl System {
                 pages => pages.saturating_mul(page_size() as u64),
             };
             let source = format!("{module}.pages_limit");
-            Some(Limit { bytes, source })
+            Some(Limit {
+                bytes,
+                source,
+                scope: Scope::Machine,
+            })
         })
     }
 
@@ -96,6 +101,7 @@ impl System {
         Some(Limit {
             bytes,
             source: key.into(),
+            scope: Scope::Machine,
         })
     }
 
@@ -104,6 +110,7 @@ impl System {
             Some(Limit {
                 bytes: bytes.filter(|&bytes| bytes < UNLIMITED)?,
                 source: format!("cgroup {} {what}", group.name.display()),
+                scope: group.scope,
             })
         };
         let file = |name| limit(name, self.number(group.folder.join(name)));
@@ -157,6 +164,7 @@ impl System {
             .map(|both| Limit {
                 bytes: room(both, number("memory.memsw.usage_in_bytes")),
                 source: format!("cgroup {} {WITH_SWAP}", group.name.display()),
+                scope: group.scope,
             });
         least([limit].into_iter().chain(with_swap))
     }

@@ -10,6 +10,7 @@ mod memlock;
 mod numa;
 mod pages;
 mod ranks;
+mod scope;
 #[cfg(test)]
 mod tests;
 
@@ -28,6 +29,7 @@ pub(crate) use self::{
     numa::{MemoryPolicy, memory_policy},
     pages::{ExplicitHugePages, TransparentHugePages, huge_page_size, page_size},
     ranks::ranks,
+    scope::{Place, Scope},
 };
 
 /// A machine, as its `proc` and `sys` describe it.

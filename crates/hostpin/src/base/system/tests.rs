@@ -28,18 +28,20 @@ fn tree(files: &[(&str, &str)]) -> (TempDir, System) {
     (root, system)
 }
 
-fn limit(bytes: u64, source: &str) -> Option<Limit> {
-    Some(Limit {
-        bytes,
-        source: source.into(),
-    })
+fn limit(bytes: u64, source: &str) -> Option<(u64, String)> {
+    Some((bytes, source.into()))
+}
+
+fn tightest(limits: Vec<Limit>) -> Option<(u64, String)> {
+    let limits = limits.into_iter().map(|it| (it.bytes, it.source));
+    limits.min_by_key(|(bytes, _)| *bytes)
 }
 
 #[test]
 fn a_two_socket_server_is_bound_by_its_memory() {
     let system = fixture("two-socket");
-    assert_eq!(system.capacity(), limit(512 * GIB, "MemTotal"));
-    assert_eq!(system.available(), limit(480 * GIB, "MemAvailable"));
+    assert_eq!(tightest(system.limits()), limit(512 * GIB, "MemTotal"));
+    assert_eq!(tightest(system.rooms()), limit(480 * GIB, "MemAvailable"));
     assert_eq!(system.limits().len(), 1);
     assert_eq!(system.nodes(), [0, 1]);
     assert_eq!(system.max_map_count(), Some(65530));
@@ -71,8 +73,8 @@ fn pci_addresses_are_read_in_every_spelling() {
 fn a_version_1_container_is_bound_by_its_cgroup_and_cache_is_room() {
     let system = fixture("cgroup-v1");
     let source = "cgroup /docker/4f1c memory.limit_in_bytes";
-    assert_eq!(system.capacity(), limit(8 * GIB, source));
-    assert_eq!(system.available(), limit(6 * GIB, source));
+    assert_eq!(tightest(system.limits()), limit(8 * GIB, source));
+    assert_eq!(tightest(system.rooms()), limit(6 * GIB, source));
     assert_eq!(system.limits().len(), 2);
     assert_eq!(system.container(), Some(Container::Docker));
 }
@@ -81,8 +83,8 @@ fn a_version_1_container_is_bound_by_its_cgroup_and_cache_is_room() {
 fn a_version_2_parent_binds_its_unlimited_leaf() {
     let system = fixture("cgroup-v2");
     let source = "cgroup /kubepods/pod1 memory.max";
-    assert_eq!(system.capacity(), limit(512 * MIB, source));
-    assert_eq!(system.available(), limit(412 * MIB, source));
+    assert_eq!(tightest(system.limits()), limit(512 * MIB, source));
+    assert_eq!(tightest(system.rooms()), limit(412 * MIB, source));
     assert_eq!(system.limits().len(), 3);
     assert_eq!(system.container(), Some(Container::Kubernetes));
 }
@@ -91,7 +93,7 @@ fn a_version_2_parent_binds_its_unlimited_leaf() {
 fn wsl_is_recognised() {
     let system = fixture("wsl");
     assert!(system.is_wsl());
-    assert_eq!(system.capacity(), limit(16 * GIB, "MemTotal"));
+    assert_eq!(tightest(system.limits()), limit(16 * GIB, "MemTotal"));
     assert!(system.nodes().is_empty());
 }
 
@@ -107,9 +109,12 @@ fn a_namespaced_cgroup_is_read_afresh_at_its_mount() {
         ("my groups/memory.high", "8000\n"),
         ("my groups/memory.current", "1000\n"),
     ]);
-    assert_eq!(system.available(), limit(7000, "cgroup / memory.high"));
+    assert_eq!(
+        tightest(system.rooms()),
+        limit(7000, "cgroup / memory.high")
+    );
     std::fs::write(root.path().join("my groups/memory.current"), "8500\n").unwrap();
-    assert_eq!(system.available(), limit(0, "cgroup / memory.high"));
+    assert_eq!(tightest(system.rooms()), limit(0, "cgroup / memory.high"));
 }
 
 #[test]
@@ -126,7 +131,7 @@ fn a_hidden_version_1_parent_still_binds() {
         ),
     ]);
     assert_eq!(
-        system.capacity(),
+        tightest(system.limits()),
         limit(4096, "cgroup / hierarchical_memory_limit")
     );
 }
@@ -143,7 +148,7 @@ fn zfs_gives_up_its_clean_data_down_to_its_least_size() {
             ("proc/meminfo", "MemAvailable: 1 kB\n"),
             ("proc/spl/kstat/zfs/arcstats", &rows),
         ]);
-        assert_eq!(system.available().unwrap().bytes, 1024 + evictable);
+        assert_eq!(tightest(system.rooms()).unwrap().0, 1024 + evictable);
     }
 }
 
@@ -161,7 +166,7 @@ fn a_cpuset_confines_the_process_to_its_nodes_memory() {
             ("sys/devices/system/node/has_memory", "0-1\n"),
             ("sys/devices/system/node/node1/meminfo", node),
         ]);
-        assert_eq!(system.available().unwrap().bytes, bytes);
+        assert_eq!(tightest(system.rooms()).unwrap().0, bytes);
         assert_eq!(system.allows(0), allowed != "1");
     }
 }
@@ -178,9 +183,12 @@ fn a_process_that_is_moved_gets_its_new_cgroups_room_and_reclaimable_slab_is_roo
             "slab_reclaimable 50\nslab 70\n",
         ),
     ]);
-    assert_eq!(system.available(), None);
+    assert_eq!(tightest(system.rooms()), None);
     std::fs::write(root.path().join("proc/self/cgroup"), "0::/job\n").unwrap();
-    assert_eq!(system.available(), limit(150, "cgroup /job memory.max"));
+    assert_eq!(
+        tightest(system.rooms()),
+        limit(150, "cgroup /job memory.max")
+    );
 }
 
 #[test]
@@ -194,7 +202,7 @@ fn what_a_version_1_cgroup_has_swapped_out_counts_against_its_joint_limit() {
         ("sys/fs/cgroup/memory/memory.stat", "total_swap 600\n"),
     ]);
     assert_eq!(
-        system.available(),
+        tightest(system.rooms()),
         limit(200, "cgroup / memory.memsw.limit_in_bytes")
     );
 }
@@ -212,7 +220,10 @@ fn missing_and_malformed_files_are_unknown_facts() {
             "0,x,1022-4294967295\n",
         ),
     ]);
-    assert_eq!((system.capacity(), system.available()), (None, None));
+    assert_eq!(
+        (tightest(system.limits()), tightest(system.rooms())),
+        (None, None)
+    );
     assert_eq!(system.explicit_huge_pages(), None);
     assert_eq!(system.transparent_huge_pages().anonymous, None);
     assert_eq!(system.nodes(), [0, 1022, 1023]);
@@ -222,7 +233,7 @@ fn missing_and_malformed_files_are_unknown_facts() {
 fn this_machine_is_read() {
     isolated(|| {
         let system = System::of(&Config::default());
-        assert!(system.available().unwrap().bytes <= system.capacity().unwrap().bytes);
+        assert!(tightest(system.rooms()).unwrap().0 <= tightest(system.limits()).unwrap().0);
         assert!(huge_page_size() > page_size() && huge_page_size().is_power_of_two());
         for disabled in [true, false] {
             rustix::thread::disable_transparent_huge_pages(disabled).unwrap();

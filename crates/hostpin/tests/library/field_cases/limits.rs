@@ -83,7 +83,7 @@ fn the_ttm_limit_caps_the_default_budget_on_rocm_alone() {
 #[test]
 fn four_ranks_that_each_want_too_much_stay_within_the_node_and_the_last_gets_its_share() {
     let node = 64 * MIB;
-    let four = setup().env("LOCAL_WORLD_SIZE", "4");
+    let four = setup().conf("ranks:4");
     four.on(Vendor::Cuda, |rig| {
         let (root, mut shares) = (tempfile::tempdir().unwrap(), Vec::new());
         // Each rank in turn, with what the earlier ones have pinned now in use.

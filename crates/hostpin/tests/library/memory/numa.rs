@@ -10,7 +10,7 @@ use crate::rig::{MIB, Rig, Setup, make_fail, required, setup, warnings};
 /// Two devices, on nodes 0 and 1.
 fn two_sockets() -> Setup {
     let tree = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/two-socket");
-    let setup = setup().conf(&format!("sysroot:\"{}\"", tree.display()));
+    let setup = setup().conf(&format!("ledger:off,sysroot:\"{}\"", tree.display()));
     setup.sim("devices:2,pci:0000:3b:00.0+0000:af:00.0")
 }
 

@@ -1,0 +1,230 @@
+//! Finds, makes, checks and reads the ledger's file. Nothing in it is trusted.
+
+use std::fs::{self, DirBuilder, File, Metadata};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, RenameFlags, openat, renameat_with, unlinkat};
+use rustix::io::Errno;
+use rustix::process::geteuid;
+
+use super::census::Holder;
+use super::layout::{self, Entry, NOTES_LEN, Notes, SLOTS, Words};
+use crate::base::Config;
+
+pub(super) const NAME: &str = "ledger";
+
+/// The ledger's folder, or `None` if the settings leave the process without one.
+pub(crate) fn folder_for(config: &Config) -> Option<PathBuf> {
+    let root = config.sysroot.as_deref().unwrap_or(Path::new("/"));
+    let folder = format!("dev/shm/hostpin-{}", geteuid().as_raw());
+    (config.ledger && root.is_dir()).then(|| root.join(folder))
+}
+
+/// The live processes in the ledger, as they were at one moment. This creates and changes nothing.
+pub(crate) fn read_holders(folder: &Path) -> io::Result<Vec<Holder>> {
+    let ledger = match open_folder(folder).and_then(|it| Ledger::open(&it, OFlags::RDONLY)) {
+        Err(why) if why.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        opened => opened?,
+    };
+    let pause = |tries: u32| std::thread::sleep(Duration::from_micros(100) * tries * tries);
+    let (mut entries, mut tries) = (ledger.entries(pause)?, 0);
+    // Bytes that pass from one process to another during a reading could be seen in both.
+    loop {
+        let all = entries.iter().enumerate();
+        let live = all.filter(|(slot, entry)| ledger.is_alive(*slot, entry));
+        let holders =
+            live.map(|(slot, &entry)| Holder::new(slot, entry, ledger.notes(slot, &entry)));
+        let (holders, again) = (holders.collect(), ledger.entries(pause)?);
+        if again == entries || tries == 4 {
+            return Ok(holders);
+        }
+        (entries, tries) = (again, tries + 1);
+    }
+}
+
+pub(super) fn random() -> u64 {
+    RandomState::new().hash_one(std::process::id())
+}
+
+pub(super) fn damaged() -> io::Error {
+    io::Error::other("it is damaged")
+}
+
+fn open_at(folder: impl rustix::fd::AsFd, name: &Path, flags: OFlags) -> io::Result<File> {
+    let safely = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    match openat(folder, name, flags | safely, Mode::RUSR | Mode::WUSR) {
+        Err(Errno::LOOP) => Err(io::Error::other("it is a link")),
+        // In a program that has closed its standard output, what it prints would land in the file.
+        Ok(fd) if fd.as_raw_fd() < 3 => Ok(rustix::io::fcntl_dupfd_cloexec(fd, 3)?.into()),
+        opened => Ok(opened?.into()),
+    }
+}
+
+fn open_folder(folder: &Path) -> io::Result<File> {
+    let opened = open_at(CWD, folder, OFlags::RDONLY)?;
+    check_access(&opened.metadata()?, libc::S_IFDIR | 0o700)?;
+    Ok(opened)
+}
+
+/// Fails unless the file is this user's alone, with the type and permissions of `mode`.
+fn check_access(metadata: &Metadata, mode: u32) -> io::Result<()> {
+    let (has, needs) = (metadata.mode() & 0o777, mode & 0o777);
+    Err(io::Error::other(if metadata.uid() != geteuid().as_raw() {
+        format!("it belongs to user {}", metadata.uid())
+    } else if metadata.mode() & libc::S_IFMT != mode & libc::S_IFMT {
+        "it is the wrong kind of file".into()
+    } else if metadata.is_file() && metadata.nlink() > 1 {
+        "it is a link".into()
+    } else if has != needs {
+        format!("its mode is {has:o}, not {needs:o}")
+    } else {
+        return Ok(());
+    }))
+}
+
+/// The open file.
+pub(super) struct Ledger(pub(super) File);
+
+impl Ledger {
+    /// Opens it for writing, and makes it first if it is missing.
+    pub(super) fn create(folder: &Path, under_sysroot: bool) -> io::Result<Self> {
+        if let Some(shm) = folder.parent().filter(|_| under_sysroot) {
+            fs::create_dir_all(shm)?;
+        }
+        match DirBuilder::new().mode(0o700).create(folder) {
+            Err(why) if why.kind() != ErrorKind::AlreadyExists => return Err(why),
+            _ => {}
+        }
+        let folder = open_folder(folder)?;
+        match Self::open(&folder, OFlags::RDWR) {
+            Err(why) if why.kind() == ErrorKind::NotFound => {}
+            opened => return opened,
+        }
+        // It gets its name only when it is whole, so an empty file is always a damaged one.
+        let draft = PathBuf::from(format!("{NAME}.{:x}", random()));
+        let file = open_at(
+            &folder,
+            &draft,
+            OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL,
+        )?;
+        let named = (file
+            .write_all_at(&[layout::MAGIC, layout::VERSION.to_ne_bytes()].concat(), 0))
+        .and_then(|()| file.set_len(layout::entry_offset(0)))
+        .and_then(|()| {
+            Ok(renameat_with(
+                &folder,
+                &draft,
+                &folder,
+                NAME,
+                RenameFlags::NOREPLACE,
+            )?)
+        });
+        if let Err(why) = named {
+            let _ = unlinkat(&folder, &draft, AtFlags::empty());
+            if why.kind() != ErrorKind::AlreadyExists {
+                return Err(why);
+            }
+        }
+        Self::open(&folder, OFlags::RDWR)
+    }
+
+    fn open(folder: &File, access: OFlags) -> io::Result<Self> {
+        let ledger = Self(open_at(folder, NAME.as_ref(), access)?);
+        ledger.check(&ledger.0.metadata()?)?;
+        Ok(ledger)
+    }
+
+    /// Fails unless the file, which has this `metadata`, is a ledger that this release may use.
+    pub(super) fn check(&self, metadata: &Metadata) -> io::Result<()> {
+        check_access(metadata, libc::S_IFREG | 0o600)?;
+        let mut header = [[0; 8]; 2];
+        self.0.read_at(header.as_flattened_mut(), 0)?;
+        let lengths = layout::entry_offset(0)..=layout::entry_offset(SLOTS);
+        let is_whole = lengths.contains(&metadata.len())
+            && metadata.len().is_multiple_of(size_of::<Words>() as u64);
+        match (header[0], u64::from_ne_bytes(header[1])) {
+            (layout::MAGIC, layout::VERSION) if is_whole => Ok(()),
+            (layout::MAGIC, version) if version > layout::VERSION => {
+                Err(io::Error::other(format!(
+                    "it has version {version}, and this release of hostpin reads {}",
+                    layout::VERSION
+                )))
+            }
+            _ => Err(damaged()),
+        }
+    }
+
+    /// Every slot's entry, up to the last that has been used. A read can overlap a write, so it is
+    /// tried several times, and `pause` is told how many have failed.
+    pub(super) fn entries(&self, pause: impl Fn(u32)) -> io::Result<Vec<Entry>> {
+        let mut words = vec![Words::default(); 32];
+        let mut failed = 0;
+        while failed < 16 {
+            let bytes = bytemuck::cast_slice_mut(&mut words);
+            let count = self.0.read_at(bytes, layout::entry_offset(0))? / size_of::<Words>();
+            if count == words.len() && count < SLOTS {
+                words.resize(SLOTS.min(count * 12), Words::default());
+                continue;
+            }
+            let mut entries = Vec::with_capacity(count);
+            entries.extend(words[..count].iter().map_while(Entry::decode));
+            if entries.len() == count {
+                return Ok(entries);
+            }
+            pause(failed);
+            failed += 1;
+        }
+        Err(damaged())
+    }
+
+    /// The notes that go with `entry`, if they can be read.
+    pub(super) fn notes(&self, slot: usize, entry: &Entry) -> Option<Notes> {
+        let (file, offset) = (&self.0, layout::notes_offset(slot));
+        let read = |_| {
+            let mut head = [0_u64; 2];
+            file.read_exact_at(bytemuck::bytes_of_mut(&mut head), offset)
+                .ok()?;
+            let mut body = vec![0_u64; head[1].min(NOTES_LEN as u64 / 8) as usize];
+            let at = offset + size_of_val(&head) as u64;
+            file.read_exact_at(bytemuck::cast_slice_mut(&mut body), at)
+                .ok()?;
+            Notes::decode(head[0], &body).filter(|notes| notes.token == entry.token)
+        };
+        (0..4).find_map(read)
+    }
+
+    /// Whether the process that wrote `entry` still holds its slot. Where the kernel will not say,
+    /// it is taken to.
+    pub(super) fn is_alive(&self, slot: usize, entry: &Entry) -> bool {
+        let holds = |lock: libc::flock| {
+            lock.l_type != libc::F_UNLCK as libc::c_short && lock.l_len == i64::from(entry.token)
+        };
+        entry.token != 0 && self.lock(libc::F_OFD_GETLK, slot, 1).map_or(true, holds)
+    }
+
+    /// Takes or asks about a slot's lock. Locks lie 4 GiB apart, whatever the file's length.
+    pub(super) fn lock(
+        &self,
+        command: libc::c_int,
+        slot: usize,
+        len: u32,
+    ) -> io::Result<libc::flock> {
+        let mut lock = libc::flock {
+            l_type: libc::F_WRLCK as _,
+            l_whence: libc::SEEK_SET as _,
+            l_start: (slot as i64) << 32,
+            l_len: len.into(),
+            l_pid: 0,
+        };
+        // SAFETY: these commands read and write one `flock`.
+        match unsafe { libc::fcntl(self.0.as_raw_fd(), command, &raw mut lock) } {
+            0 => Ok(lock),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
