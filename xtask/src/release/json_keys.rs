@@ -13,9 +13,10 @@ use super::command::json;
 use super::records::Facts;
 
 /// Between them, they reach each report's optional parts, within 8 MiB of locked memory.
-const RUNS: [&str; 7] = [
+const RUNS: [&str; 8] = [
     "roundtrip --size 64KiB",
     "doctor --need 64KiB --require host",
+    "ps",
     "check --filter driver::loads",
     "replay trace-1.csv",
     "plan graph-1.json --reuse --budget 200KiB --run",
@@ -58,6 +59,8 @@ fn walk(path: &str, value: &Value, keys: &mut Keys) {
         Value::Bool(_) => Some("boolean"),
         Value::Number(_) => Some("number"),
         Value::String(_) => Some("string"),
+        // Who else is on the node depends on the moment. The tests of `ps` hold those keys.
+        Value::Array(_) if path.ends_with(".processes") => Some("array"),
         Value::Array(items) => {
             // So does whether a list of plain values is empty.
             for item in items.iter().filter(|it| it.is_object()) {

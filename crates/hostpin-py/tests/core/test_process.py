@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 
 import pytest
 
@@ -34,6 +35,20 @@ def test_listing_devices_opens_none():
     assert [device.total_memory for device in cuda.devices()] == [1 << 30] * 2
     assert "batch-copies" in cuda.devices()[1].capabilities
     assert Sim("cuda").list("contexts") == []
+
+
+@isolated()
+def test_node_stats_lists_this_process_under_a_budget_that_is_a_share(tmp_path):
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/meminfo").write_text("MemTotal: 4096 kB\nMemAvailable: 4096 kB\n")
+    hostpin.configure(sysroot=tmp_path, node_budget="25%")
+    host = Accelerator.open("host")
+    with host.region(MIB, tag="kv"):
+        node = hostpin.node_stats()
+        assert [(it["pid"], it["tags"]) for it in node["processes"]] == [(os.getpid(), {"kv": MIB})]
+        assert node["pinned_bytes"] == node["limit_bytes"] == MIB
+        with pytest.raises(hostpin.OverBudgetError, match=f"pid {os.getpid()}"):
+            host.region(1, policy="require")
 
 
 @isolated(env={"HOSTPIN_CONF": "threads:3,budget:1GiB"})

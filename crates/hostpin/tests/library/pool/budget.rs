@@ -11,7 +11,7 @@ use super::{Gate, KIB, MIB, figures, pinned, simulated};
 
 fn in_fixture(name: &str) -> String {
     format!(
-        "sysroot:\"{}/tests/fixtures/{name}\"",
+        "ledger:off,sysroot:\"{}/tests/fixtures/{name}\"",
         env!("CARGO_MANIFEST_DIR")
     )
 }
