@@ -30,9 +30,17 @@ pub(crate) fn is_forked() -> bool {
     PHASE.load(Ordering::Relaxed) == FORKED
 }
 
+#[inline]
 pub(crate) fn check() -> Result<()> {
     match PHASE.load(Ordering::SeqCst) {
         RUNNING => Ok(()),
+        phase => refuse(phase),
+    }
+}
+
+#[cold]
+fn refuse(phase: u8) -> Result<()> {
+    match phase {
         FORKED => Err(Error::new(
             ErrorKind::Forked,
             "hostpin cannot be used in a process forked after a driver was started; \

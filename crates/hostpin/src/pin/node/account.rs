@@ -14,12 +14,13 @@ use parking_lot::Mutex;
 use super::census::Holder;
 use super::file::folder_for;
 use super::layout::{Entry, Kind, Notes, Row};
+use super::repeats::Repeats;
 use super::seat::Seat;
 use crate::base::os::inspect::InFile;
 use crate::base::system::System;
 use crate::base::{Config, Tag, process};
 
-/// The file is checked before a write unless it was checked as lately as this.
+/// Before a write the file is checked for damage and removal, unless that was done this lately.
 const FRESH: Duration = Duration::from_millis(1);
 /// A ledger that failed is tried again, and the process's cgroups are read again, this often.
 const NOW_AND_THEN: Duration = Duration::from_secs(1);
@@ -50,6 +51,9 @@ pub(super) struct Account {
     drivers: Vec<String>,
     command: String,
     pub(super) notes_are_stale: bool,
+    repeats: Repeats,
+    /// The pinned bytes, not in a shared file, that the ledger was last told of.
+    written: u64,
 
     pub(super) seat: Option<Seat>,
     /// The settings that the seat was last checked against, and when.
@@ -84,6 +88,9 @@ impl Account {
         let is_new = same.is_none();
         if same.is_some_and(|(_, when)| when.elapsed() < patience) || !MAY_JOIN.get() {
             return;
+        }
+        if before_reading || same.is_none_or(|(_, when)| when.elapsed() > 2 * FRESH) {
+            self.repeats.end();
         }
         self.checked = Some((config.clone(), Instant::now()));
         let Some(folder) = folder_for(config) else {
@@ -175,6 +182,7 @@ impl Account {
             self.entry.tag_bytes = self.tag_bytes(Tag::from_index(self.entry.tag.into()));
             let notes = std::mem::take(&mut self.notes_are_stale).then(|| self.notes());
             let entry = self.entry;
+            self.written = entry.private[Kind::Pinned as usize];
             self.with_seat(|seat| seat.write(&entry, notes));
         }
     }
@@ -249,12 +257,16 @@ impl Account {
             tag,
             row,
         };
-        self.change(&item, |held| *held += bytes);
+        self.change(&item, true);
         item
     }
 
-    /// Applies `change` to every count that `item` is part of, and publishes them.
-    fn change(&mut self, item: &Item, change: impl Fn(&mut u64)) {
+    /// Adds `item` to every count that it is part of, or takes it out, and publishes them.
+    fn change(&mut self, item: &Item, is_grant: bool) {
+        let change = |held: &mut u64| match is_grant {
+            true => *held += item.bytes,
+            false => *held -= item.bytes,
+        };
         match item.row.and_then(|id| self.rows.get_mut(&id)) {
             Some(row) => {
                 change(&mut row.bytes);
@@ -276,7 +288,13 @@ impl Account {
             }
             None => {}
         }
-        self.publish();
+        if item.kind != Kind::Pinned || self.notes_are_stale {
+            self.repeats.end();
+        }
+        let is_behind_or_level = self.written <= self.entry.private[Kind::Pinned as usize];
+        if !(self.repeats.continues(item.bytes, is_grant) && is_behind_or_level) {
+            self.publish();
+        }
     }
 }
 
@@ -311,7 +329,7 @@ impl Drop for Item {
         if self.bytes > 0 && !process::is_forked() {
             let mut account = ACCOUNT.lock();
             account.attend_again(false);
-            account.change(self, |held| *held -= self.bytes);
+            account.change(self, false);
         }
     }
 }
@@ -362,10 +380,9 @@ pub(crate) fn publish_pooled_tags(read: impl FnOnce() -> BTreeMap<Tag, u64>) {
     }
     let (pooled, mut account) = (read(), ACCOUNT.lock());
     account.attend_again(false);
-    if account.pooled != pooled {
-        (account.pooled, account.notes_are_stale) = (pooled, true);
-        account.publish();
-    }
+    account.notes_are_stale |= account.pooled != pooled;
+    account.pooled = pooled;
+    account.publish();
 }
 
 /// Runs `work`, in which this thread does not make the process join a ledger.

@@ -23,6 +23,7 @@ mod admit;
 mod census;
 mod file;
 mod layout;
+mod repeats;
 mod seat;
 
 pub(crate) use account::{

@@ -105,6 +105,10 @@ impl Seat {
 
     /// The notes go first, so whoever sees the entry finds notes that are at least as new.
     pub(super) fn write(&mut self, entry: &Entry, notes: Option<Notes>) -> io::Result<()> {
+        if self.metadata().is_none() {
+            // The next check of the seat finds that it no longer stands.
+            return Ok(());
+        }
         if let Some(notes) = notes {
             (self.ledger.0).write_all_at(
                 bytemuck::cast_slice(&notes.encode()),

@@ -147,7 +147,6 @@ fn a_file_that_takes_the_ledgers_descriptor_is_neither_written_nor_closed() {
         );
         // SAFETY: this does to the ledger's descriptor what a program that closes all of them does.
         unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&mine), descriptor) };
-        // A write trusts a check of the file that is under a millisecond old.
         hostpin_testkit::wait_until("the process to rejoin", || node.pinned() == 1);
         let _second = pin_here();
         assert_eq!((node.pinned(), mine.metadata().unwrap().len()), (2, 0));

@@ -239,6 +239,25 @@ fn a_process_is_listed_with_its_command_driver_and_tags_in_pools_and_outside() {
 }
 
 #[test]
+fn a_tight_loop_leaves_the_ledger_at_most_its_one_range_behind_and_never_ahead() {
+    on_a_node(|node| {
+        let mut worker = node.worker("");
+        worker.does("loop 1");
+        assert!(node.pinned() <= 1);
+        worker.does("pin 2");
+        assert_eq!(node.pinned(), 3);
+        worker.does("free");
+        worker.does("loop 1");
+        worker.does("free");
+        assert_eq!(node.pinned(), 0);
+
+        let mut capped = node.worker("node_budget:50%");
+        capped.does("loop 1");
+        assert_eq!(node.pinned(), 1);
+    });
+}
+
+#[test]
 fn the_doctor_counts_what_others_pin_and_creates_nothing() {
     on_a_node(|node| {
         let mut config = hostpin::config().unwrap();

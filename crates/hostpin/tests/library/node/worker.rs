@@ -12,7 +12,7 @@ use hostpin::{AllocOptions, Backing, PinOptions, Policy, Tag};
 use hostpin_testkit::CommandExt;
 
 use super::UNIT;
-use crate::rig::{MIB, Rig, required, warnings};
+use crate::rig::{MIB, Raw, Rig, at, required, warnings};
 
 pub const VARIABLE: &str = "NODE_WORKER";
 
@@ -168,6 +168,16 @@ pub fn serve() -> ! {
             "alloc" => {
                 let options = AllocOptions::default().policy(Policy::Require).tag(tag);
                 (gpu.alloc_with::<u8>(len, &options)).map(|buffer| held.push(Box::new(buffer)))
+            }
+            // It registers one range over and over, and keeps the last registration.
+            "loop" => {
+                let raw = Raw::new(gpu, len);
+                // SAFETY: the memory is never unmapped, and nothing reads or writes it.
+                let register =
+                    || unsafe { gpu.register_region(at(raw.start), len, (), &required()) };
+                (0..1000)
+                    .try_for_each(|_| register().map(drop))
+                    .and_then(|()| register().map(|it| held.push(Box::new(it))))
             }
             "free" => {
                 held.clear();
