@@ -67,9 +67,8 @@ impl Reading {
         let holders = match node::folder_for(config) {
             None if config.ledger => Err("sysroot is not a folder".to_owned()),
             None => Err("the setting ledger:off turns it off".to_owned()),
-            Some(folder) => {
-                node::read_holders(&folder).map_err(|why| format!("{}: {why}", folder.display()))
-            }
+            Some(folder) => node::read_holders(&folder, config.sysroot.is_some())
+                .map_err(|why| format!("{}: {why}", folder.display())),
         };
         let problem = holders.as_ref().err().cloned();
         Self {

@@ -8,7 +8,9 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, RenameFlags, openat, renameat_with, unlinkat};
+use rustix::fs::{
+    Access, AtFlags, CWD, Mode, OFlags, RenameFlags, access, openat, renameat_with, unlinkat,
+};
 use rustix::io::Errno;
 use rustix::process::geteuid;
 
@@ -26,9 +28,15 @@ pub(crate) fn folder_for(config: &Config) -> Option<PathBuf> {
 }
 
 /// The live processes in the ledger, as they were at one moment. This creates and changes nothing.
-pub(crate) fn read_holders(folder: &Path) -> io::Result<Vec<Holder>> {
+pub(crate) fn read_holders(folder: &Path, under_sysroot: bool) -> io::Result<Vec<Holder>> {
     let ledger = match open_folder(folder).and_then(|it| Ledger::open(&it, OFlags::RDONLY)) {
-        Err(why) if why.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        Err(why) if why.kind() == ErrorKind::NotFound => {
+            // Nobody has made one yet, which is a problem only if nobody could.
+            return match access(folder.parent().unwrap_or(folder), Access::WRITE_OK) {
+                Err(why) if !(under_sysroot && why == Errno::NOENT) => Err(why.into()),
+                _ => Ok(Vec::new()),
+            };
+        }
         opened => opened?,
     };
     let pause = |tries: u32| std::thread::sleep(Duration::from_micros(100) * tries * tries);

@@ -6,7 +6,7 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Once;
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
 
@@ -19,6 +19,8 @@ use super::layout::{self, Entry, Notes, SLOTS, Words};
 /// The descriptor that holds the lock, or -1, and the inode that it was opened on.
 static DESCRIPTOR: AtomicI32 = AtomicI32::new(-1);
 static INODE: AtomicU64 = AtomicU64::new(0);
+static FORKS_BEGUN: AtomicU64 = AtomicU64::new(0);
+static FORKS_ENDED: AtomicU64 = AtomicU64::new(0);
 
 /// A process has at most one at a time.
 pub(super) struct Seat {
@@ -52,18 +54,42 @@ extern "C" fn close_in_child() {
     }
 }
 
-impl Seat {
-    /// Takes the first free slot.
-    pub(super) fn take(folder: PathBuf, under_sysroot: bool) -> io::Result<Self> {
-        static FORK_HOOK: Once = Once::new();
-        // SAFETY: the hook makes only system calls that are allowed in a child.
-        FORK_HOOK
-            .call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) });
-        check_file_size_limit()?;
-        let ledger = Ledger::create(&folder, under_sysroot)?;
+extern "C" fn before_fork() {
+    FORKS_BEGUN.fetch_add(1, SeqCst);
+}
+
+extern "C" fn after_fork() {
+    FORKS_ENDED.fetch_add(1, SeqCst);
+}
+
+/// Opens the ledger so that no child keeps it open. A child that another thread forks meanwhile
+/// would not know the descriptor, so the file is then opened again.
+fn open_unshared(folder: &Path, under_sysroot: bool) -> io::Result<(Ledger, (u64, u64))> {
+    static FORK_HOOKS: Once = Once::new();
+    FORK_HOOKS.call_once(|| {
+        // SAFETY: the hooks use only atomics, and system calls that are allowed in a child.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(close_in_child)) };
+    });
+    // A thread that never stops forking must not hold this one up.
+    let mut tries_left = 100;
+    loop {
+        let ended = FORKS_ENDED.load(SeqCst);
+        let ledger = Ledger::create(folder, under_sysroot)?;
         let identity = identity(&ledger.0.metadata()?);
         INODE.store(identity.1, SeqCst);
         DESCRIPTOR.store(ledger.0.as_raw_fd(), SeqCst);
+        if FORKS_BEGUN.load(SeqCst) == ended || tries_left == 0 {
+            return Ok((ledger, identity));
+        }
+        tries_left -= 1;
+    }
+}
+
+impl Seat {
+    /// Takes the first free slot.
+    pub(super) fn take(folder: PathBuf, under_sysroot: bool) -> io::Result<Self> {
+        check_file_size_limit()?;
+        let (ledger, identity) = open_unshared(&folder, under_sysroot)?;
         let mut seat = Self {
             folder,
             slot: 0,
@@ -158,11 +184,11 @@ impl Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        DESCRIPTOR.store(-1, SeqCst);
         if self.metadata().is_some() {
             // SAFETY: this is the field's last use.
             unsafe { ManuallyDrop::drop(&mut self.ledger) };
         }
+        DESCRIPTOR.store(-1, SeqCst);
     }
 }
 

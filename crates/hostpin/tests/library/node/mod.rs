@@ -31,13 +31,19 @@ fn on_a_node_for(limit: Duration, body: impl FnOnce(&Node)) {
     if env::var_os(worker::VARIABLE).is_some() {
         worker::serve();
     }
-    Isolated::new().timeout(limit).run(|| {
+    let output = Isolated::new().timeout(limit).output(|| {
         let node = Node::new();
         let mut config = hostpin::config().unwrap();
         config.sysroot = Some(node.0.path().into());
         hostpin::configure(config).unwrap();
         body(&node);
     });
+    print!("{}", String::from_utf8_lossy(&output.stdout));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
 }
 
 impl Node {

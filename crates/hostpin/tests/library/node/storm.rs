@@ -21,7 +21,10 @@ pub fn churn(gpu: Accelerator, seed: u64) {
     loop {
         let len = random.usize(1..8 * UNIT as usize);
         let outcome = match random.u32(..200) {
-            0 => Ok(fork_an_idler(200)),
+            0 => {
+                fork_an_idler(200);
+                Ok(())
+            }
             1..10 => gpu
                 .alloc_with::<u8>(len, &strict)
                 .map(|it| held.push(Box::new(it))),
