@@ -119,7 +119,7 @@ impl Walker {
     }
 }
 
-/// Says whether `node` begins with `#[cfg(test)]` or `#[cfg(doctest)]`, among other attributes.
+/// Says whether `node` has `#[cfg(test)]`, or the same for `doctest` or `loom`.
 fn is_for_tests(node: &impl ToTokens) -> bool {
     let leading = |input: ParseStream<'_>| {
         let attributes = syn::Attribute::parse_outer(input)?;
@@ -128,7 +128,7 @@ fn is_for_tests(node: &impl ToTokens) -> bool {
     let attributes = leading.parse2(node.to_token_stream()).unwrap_or_default();
     let conditions = attributes.iter().filter(|it| it.path().is_ident("cfg"));
     (conditions.filter_map(|it| it.parse_args::<syn::Ident>().ok()))
-        .any(|it| it == "test" || it == "doctest")
+        .any(|it| it == "test" || it == "doctest" || it == "loom")
 }
 
 impl Visit<'_> for Walker {

@@ -33,7 +33,8 @@ mod base;
 pub mod bindings;
 pub mod doctor;
 mod driver;
-#[cfg(all(test, loom))]
+#[cfg(loom)]
+#[cfg(test)]
 #[path = "../tests/loom/interleavings.rs"]
 mod interleavings;
 mod lifetime;

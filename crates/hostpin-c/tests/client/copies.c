@@ -104,7 +104,8 @@ SIMULATOR_TEST(a_block_may_be_freed_during_its_copy_pinned_or_not) {
     OK(hostpin_free(block));
     CHECK(!is_done(copy));
     OK(hostpin_transfer_release(copy));
-    CHECK(pool_stats(pool).awaiting_fences.current == LEN);
+    /* A staged upload has read its source by the time it returns, so that block may go at once. */
+    CHECK(pool_stats(pool).awaiting_fences.current == (i == 0 ? LEN : 0));
     sim_set("release:all");
     sim_drain();
     CHECK(device_holds(device, LEN, 7) && pool_stats(pool).awaiting_fences.current == 0);

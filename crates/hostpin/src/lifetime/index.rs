@@ -107,6 +107,12 @@ fn ask_all_blocks<R>(address: usize, ask: impl Fn(&Arc<Record>) -> Option<R>) ->
     Some(answer)
 }
 
+/// Has what this thread remembers freed when it ends. A thread that first asks for a block in one of
+/// its destructors would be too late to arrange that.
+pub(crate) fn watch_this_thread() {
+    let _ = RECENT.try_with(|_| ());
+}
+
 /// Most questions are about a block's start, and a block is the shortest record there.
 fn newest_starting_at(address: usize) -> Option<Arc<Record>> {
     INDEX.read().classes.iter().find_map(|records| {

@@ -10,6 +10,7 @@ use super::cache::Cache;
 use super::depot::Depot;
 use crate::base::sync::per_thread;
 use crate::base::{Tag, process};
+use crate::lifetime::index;
 
 /// This thread's cache in one pool.
 struct Local {
@@ -101,6 +102,7 @@ pub(super) fn with_own_or_new<R>(pool: &Arc<Shared>, work: impl FnOnce(Option<&C
             if let Ok(mut locals) = locals.try_borrow_mut()
                 && let Some(cache) = pool.enrol()
             {
+                index::watch_this_thread();
                 locals.retain(|local| local.pool.strong_count() > 0);
                 locals.push(Local {
                     pool: Arc::downgrade(pool),

@@ -117,9 +117,7 @@ pub(crate) fn least_missing_bytes(range: HostRange) -> usize {
 
 /// Whether every page of `range` is mapped.
 pub(crate) fn is_mapped(range: HostRange) -> bool {
-    let (start, len) = pages_of(range);
-    // SAFETY: on Linux this flag does nothing but fail where memory is unmapped.
-    unsafe { libc::msync(ptr::with_exposed_provenance_mut(start), len, libc::MS_ASYNC) == 0 }
+    !missing_bytes(range).is_err_and(|why| why.kind() == crate::base::ErrorKind::InvalidInput)
 }
 
 /// Unlocks the pages of `range` that are still mapped, since `munlock` stops at the first hole.
