@@ -23,6 +23,9 @@ use crate::pin::{HostSpan, Job, PinOptions, Pinned, Route, Source, pressure};
 
 const LEAST_RING: usize = 64 << 10;
 const LEAST_SLOTS: usize = 4;
+/// A long copy is cut into this many slots, where the ring has room for ones that long. Each costs
+/// calls to the driver, while the first and the last overlap with no other work.
+const SLOTS_IN_A_COPY: usize = 16;
 /// Slots start at multiples of a cache line.
 const LINE: usize = 64;
 /// How many short copies a queue may have in flight before the next one waits.
@@ -190,7 +193,7 @@ impl Ring {
         let memory = unsafe { Pinned::new(&job, Box::new(mapping)) }?;
         let mut ring = Self {
             memory,
-            slot_len: (most / LEAST_SLOTS).min(SHARE * config.thread_count()) & !(LINE - 1),
+            slot_len: (most / LEAST_SLOTS) & !(LINE - 1),
             can_grow: true,
             busy: VecDeque::new(),
             queue: 0,
@@ -245,7 +248,7 @@ impl Ring {
 
     /// While more is `left` than the ring holds, the caller must wait for the device in any case.
     /// It then waits early, so that few slots are in use and they stay in the cache.
-    fn next_slot(&mut self, left: usize, threads: usize) -> Result<Range<usize>> {
+    fn next_slot(&mut self, left: usize, wanted: usize, threads: usize) -> Result<Range<usize>> {
         if self.busy.len() >= MOST_SHORT_SLOTS.max(self.memory.len() / self.slot_len)
             || (left > self.memory.len() && self.busy.len() >= CACHED_SLOTS)
             || self
@@ -256,7 +259,7 @@ impl Ring {
             self.retire_oldest(threads)?;
         }
         loop {
-            match self.room_for(left.clamp(1, self.slot_len)) {
+            match self.room_for(left.clamp(1, wanted.min(self.slot_len))) {
                 Some(slot) => return Ok(slot),
                 None => self.retire_oldest(threads)?,
             }
@@ -290,9 +293,10 @@ impl Copies<'_> {
         let (threads, upload) = (config.thread_count(), self.direction == Direction::Upload);
         let mut bytes_left = parts.iter().map(|part| part.len).sum();
         let mut ring = IDLE.of(device).take(device, &config, queue, bytes_left)?;
+        let slot_len = (bytes_left / SLOTS_IN_A_COPY).max(SHARE * threads) & !(LINE - 1);
         let mut left = Cutter { parts, done: 0 };
         while !left.parts.is_empty() {
-            let slot = ring.next_slot(bytes_left, threads)?;
+            let slot = ring.next_slot(bytes_left, slot_len, threads)?;
             bytes_left = bytes_left.saturating_sub(slot.len());
             let (staged, mut moves) =
                 left.fill(host, ring.span().start, slot.start, slot.len(), upload);
