@@ -435,6 +435,7 @@ typedef struct hostpin_api {
   hostpin_status (*pool_create_over)(struct hostpin_region *region,
                                      const struct hostpin_pool_options *options,
                                      struct hostpin_pool **pool);
+  hostpin_status (*node_stats_json)(char *text, size_t capacity, size_t *len);
 } hostpin_api;
 
 // Not pinned.
@@ -718,8 +719,9 @@ hostpin_status hostpin_pool_create(struct hostpin_accelerator *accelerator,
                                    struct hostpin_pool **pool);
 
 // Makes a separate pool that cuts its blocks from `region`, each from within one chunk. It never
-// grows: when it is full, allocating fails under any policy. `options` may be NULL, and only its
-// name counts. The region's memory stays until the pool, its last block and their fences have gone.
+// grows: when it is full, allocating fails under any policy. `options` may be NULL. It gives
+// the name, must not set `max_pinned`, and is otherwise ignored. The region's memory stays until the
+// pool, its last block and their fences have gone.
 hostpin_status hostpin_pool_create_over(struct hostpin_region *region,
                                         const struct hostpin_pool_options *options,
                                         struct hostpin_pool **pool);
@@ -792,6 +794,10 @@ hostpin_status hostpin_pool_get_stats(struct hostpin_pool *pool, struct hostpin_
 // Writes every figure as one JSON object, by driver, pool, tag and reason. The arguments are as
 // for `hostpin_drivers`.
 hostpin_status hostpin_stats_json(char *text, size_t capacity, size_t *len);
+
+// Writes what all of the user's processes on this machine have pinned, as `hostpin ps --json`
+// does. The arguments are as for `hostpin_drivers`.
+hostpin_status hostpin_node_stats_json(char *text, size_t capacity, size_t *len);
 
 // Sets every peak to its current value.
 hostpin_status hostpin_reset_peaks(void);

@@ -78,8 +78,9 @@ pub unsafe extern "C" fn hostpin_pool_create(
 }
 
 /// Makes a separate pool that cuts its blocks from `region`, each from within one chunk. It never
-/// grows: when it is full, allocating fails under any policy. `options` may be NULL, and only its
-/// name counts. The region's memory stays until the pool, its last block and their fences have gone.
+/// grows: when it is full, allocating fails under any policy. `options` may be NULL. It gives
+/// the name, must not set `max_pinned`, and is otherwise ignored. The region's memory stays until the
+/// pool, its last block and their fences have gone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hostpin_pool_create_over(
     region: *mut hostpin_region,

@@ -151,12 +151,45 @@ pub unsafe extern "C" fn hostpin_stats_json(
     capacity: usize,
     len: *mut usize,
 ) -> hostpin_status {
-    enter(|| {
-        let json = serde_json::to_string(&hostpin::stats()?);
-        let json = json.map_err(|why| Failure::new(HOSTPIN_ERROR_INTERNAL, why))?;
-        // SAFETY: the crate's contract.
-        unsafe { args::write_text(&json, text, capacity, len) }
+    // SAFETY: the crate's contract.
+    enter(|| unsafe {
+        write_json(
+            serde_json::to_string(&hostpin::stats()?),
+            text,
+            capacity,
+            len,
+        )
     })
+}
+
+/// Writes what all of the user's processes on this machine have pinned, as `hostpin ps --json`
+/// does. The arguments are as for `hostpin_drivers`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hostpin_node_stats_json(
+    text: *mut c_char,
+    capacity: usize,
+    len: *mut usize,
+) -> hostpin_status {
+    // SAFETY: the crate's contract.
+    enter(|| unsafe {
+        write_json(
+            serde_json::to_string(&hostpin::node_stats()?),
+            text,
+            capacity,
+            len,
+        )
+    })
+}
+
+unsafe fn write_json(
+    json: serde_json::Result<String>,
+    text: *mut c_char,
+    capacity: usize,
+    len: *mut usize,
+) -> crate::status::Result {
+    let json = json.map_err(|why| Failure::new(HOSTPIN_ERROR_INTERNAL, why))?;
+    // SAFETY: the caller's promise is the same.
+    unsafe { args::write_text(&json, text, capacity, len) }
 }
 
 /// Sets every peak to its current value.

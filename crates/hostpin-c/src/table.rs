@@ -210,6 +210,8 @@ pub struct hostpin_api {
         options: *const hostpin_pool_options,
         pool: *mut *mut hostpin_pool,
     ) -> hostpin_status,
+    pub node_stats_json:
+        unsafe extern "C" fn(text: *mut c_char, capacity: usize, len: *mut usize) -> hostpin_status,
 }
 
 static API: hostpin_api = hostpin_api {
@@ -268,6 +270,7 @@ static API: hostpin_api = hostpin_api {
     trim: hostpin_trim,
     fence_at_free: hostpin_fence_at_free,
     pool_create_over: hostpin_pool_create_over,
+    node_stats_json: hostpin_node_stats_json,
 };
 
 /// The table of this copy of hostpin, for a Rust library to hand to native code.

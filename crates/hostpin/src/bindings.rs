@@ -84,7 +84,10 @@ pub fn keep_until<F: Fence>(address: usize, fence: impl FnOnce() -> F) -> bool {
 /// Has the block around `address` kept, when it is freed, for the work that is then in `stream`. It
 /// says whether there is such a block.
 pub fn fence_at_free(address: usize, stream: Stream) -> bool {
-    let name = (stream.accelerator().ordinal(), stream.handle().0);
+    let name = (
+        std::ptr::from_ref(stream.accelerator().0).addr(),
+        stream.handle().0,
+    );
     let make = || -> LastFence {
         let stream = stream.clone();
         Box::new(move || Arc::new(stream.fence_around_capture()))

@@ -132,6 +132,8 @@ TEST(a_separate_pools_blocks_are_counted_apart_and_outlive_it) {
   size_t len;
   OK(hostpin_stats_json(json, sizeof json, &len));
   CHECK(strstr(json, "\"batches\":100000") && strstr(json, "\"the \\\"loader\\\"\""));
+  OK(hostpin_node_stats_json(json, sizeof json, &len));
+  CHECK(strstr(json, "\"processes\":[{"));
 
   OK(hostpin_pool_release(separate));
   memset(block, 1, 100000);

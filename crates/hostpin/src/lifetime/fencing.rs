@@ -18,8 +18,8 @@ pub(crate) type LastFence = Box<dyn FnOnce() -> Arc<dyn Fence> + Send>;
 #[derive(Default)]
 pub(super) struct Fencing {
     pub(super) fences: Fences,
-    /// Each has the device's ordinal and the stream's handle that it stands for.
-    last: Vec<((u32, u64), LastFence)>,
+    /// Each has the device's address and the stream's handle that it stands for.
+    last: Vec<((usize, u64), LastFence)>,
     /// The count of fences at which those that have passed are next forgotten, unless it is few.
     prune_at: usize,
 }
@@ -57,7 +57,7 @@ impl Hold {
 
 impl Record {
     /// Gives it a last fence for `stream`, unless it has one. It says whether it is still open.
-    pub(crate) fn fence_at_free(&self, stream: (u32, u64), make: impl Fn() -> LastFence) -> bool {
+    pub(crate) fn fence_at_free(&self, stream: (usize, u64), make: impl Fn() -> LastFence) -> bool {
         let mut state = self.state.lock();
         if state.open && state.fencing.last.iter().all(|(known, _)| *known != stream) {
             state.fencing.last.push((stream, make()));

@@ -163,7 +163,8 @@ impl Region {
     /// A pool that cuts its blocks from this region, each from within one [chunk](Self::chunks).
     ///
     /// The pool never grows. When it is full, allocating fails under any policy, once it has waited
-    /// as long as it was told to. Of `options` only the name counts. The region's memory stays until
+    /// as long as it was told to. It takes its name from `options`, refuses `max_pinned`, and ignores
+    /// the rest. The region's memory stays until
     /// the pool, its last block and their fences have gone, even if the region is dropped first.
     ///
     /// ```

@@ -50,7 +50,10 @@ impl Shared {
             Err(error) if error.shortfall().is_some() => error,
             done => return done,
         };
+        let mut for_other_threads = Patience::new(Duration::from_secs(1));
         loop {
+            // A slab that another thread is pinning may have taken all the room, and hold this block.
+            let slab_is_coming = self.state.lock().growth.coming > 0;
             if let Some(block) = self.scavenge(request) {
                 return Ok((block, false));
             }
@@ -68,7 +71,7 @@ impl Shared {
                 Err(error) if error.shortfall().is_some() => error,
                 done => return done,
             };
-            if !patience.pause() {
+            if !(patience.pause() || (slab_is_coming && for_other_threads.pause())) {
                 return Err(error);
             }
         }

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Once};
+use std::time::{Duration, Instant};
 
 use accelerator_api::Direction;
 use parking_lot::Mutex;
@@ -32,6 +33,8 @@ const LINE: usize = 64;
 const MOST_SHORT_SLOTS: usize = 256;
 /// How many slots a long copy cycles through: one being filled, one being copied, and one spare.
 const CACHED_SLOTS: usize = 3;
+/// How long a ring that was refused more room makes do, since a shortage may pass.
+const AFTER_A_REFUSAL: Duration = Duration::from_secs(1);
 
 static IDLE: PerDevice<Rings> = PerDevice::new();
 
@@ -43,8 +46,8 @@ struct Ring {
     memory: Pinned,
     /// The length of its longest slots.
     slot_len: usize,
-    /// A larger ring could be had. Otherwise a copy that finds no room waits.
-    can_grow: bool,
+    /// From when a larger ring may be tried for, if ever. Until then a copy that finds no room waits.
+    may_grow_at: Option<Instant>,
     /// Slots that the device may be using, oldest first.
     busy: VecDeque<Busy>,
     /// The queue that used it last.
@@ -113,18 +116,20 @@ impl Rings {
         let most = round_up(config.staging as usize, device.unit())?;
         let wanted = wanted.clamp(LEAST_RING, most).next_power_of_two();
         let wanted = round_up(wanted, device.unit())?.min(most);
-        match (Ring::pay(device, config, outgrown, wanted), own) {
-            (None, Some(mut own)) => {
-                own.stop_growing();
-                Ok(own)
-            }
-            (charge, _) => Ring::new(device, config, charge, wanted, most),
-        }
+        let charge = Ring::pay(device, config, outgrown, wanted);
+        let Some(mut own) = own else {
+            return Ring::new(device, config, charge, wanted, most);
+        };
+        let larger = charge.and_then(|it| Ring::new(device, config, Some(it), wanted, most).ok());
+        Ok(larger.unwrap_or_else(|| {
+            own.stop_growing(most);
+            own
+        }))
     }
 
     /// The smallest ring that no queue is using, of those that have `bytes` or cannot grow.
     fn take_idle(&self, bytes: usize) -> Option<Ring> {
-        let large_enough = |ring: &Ring| !ring.can_grow || ring.memory.len() >= bytes;
+        let large_enough = |ring: &Ring| !ring.can_grow() || ring.memory.len() >= bytes;
         let mut rings = self.0.lock();
         rings.sort_by_key(|ring| ring.memory.len());
         let ends: Vec<_> = (rings.iter().filter(|ring| large_enough(ring)))
@@ -194,25 +199,29 @@ impl Ring {
         let mut ring = Self {
             memory,
             slot_len: (most / LEAST_SLOTS) & !(LINE - 1),
-            can_grow: true,
+            may_grow_at: Some(Instant::now()),
             busy: VecDeque::new(),
             queue: 0,
         };
         if len < wanted || len == most {
-            ring.stop_growing();
+            ring.stop_growing(most);
         }
         Ok(ring)
     }
 
+    fn can_grow(&self) -> bool {
+        self.may_grow_at.is_some_and(|at| at <= Instant::now())
+    }
+
     /// From now on long copies must go round it, so it needs several slots.
-    fn stop_growing(&mut self) {
-        self.can_grow = false;
+    fn stop_growing(&mut self, most: usize) {
+        self.may_grow_at = (self.memory.len() < most).then(|| Instant::now() + AFTER_A_REFUSAL);
         self.slot_len = self.slot_len.min(self.memory.len() / LEAST_SLOTS) & !(LINE - 1);
     }
 
     /// Whether it has room for all of a copy of `bytes`, or is as large as it can be.
     fn suits(&mut self, bytes: usize) -> bool {
-        while self.can_grow && self.room_for(bytes).is_none() {
+        while self.can_grow() && self.room_for(bytes).is_none() {
             if !(self.busy.front()).is_some_and(|oldest| oldest.end.has_passed()) {
                 return false;
             }

@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::{Errno, retry_on_intr};
 
+use super::inspect::missing_bytes;
 use super::mapping::{Mapping, advise};
 use super::{between, size, workers};
 use crate::base::system::{huge_page_size, page_size};
@@ -54,7 +55,7 @@ struct Arrived {
 }
 
 /// Starts faulting `range` in on `threads` threads, this one included, and runs `lead`. Whatever
-/// `lead` has not waited for may be left out. `on_piece` learns the size of each finished piece.
+/// `lead` has not waited for may be left out. `on_piece` learns how much each piece brought in.
 pub(crate) fn populate<R>(
     range: HostRange,
     fill: Fill<'_>,
@@ -135,8 +136,12 @@ impl Populating<'_> {
             return false;
         }
         let piece = between(self.border(index), self.border(index + 1));
+        let new = match self.fill {
+            Fill::Private => missing_bytes(piece).unwrap_or(0),
+            _ => piece.len(),
+        };
         let result = self.fault_in(piece);
-        (self.on_piece)(piece.len());
+        (self.on_piece)(new);
         let arrived = &mut *self.arrived.lock();
         match result {
             Ok(()) => {

@@ -44,6 +44,28 @@ fn workers_that_start_together_are_promised_no_more_than_there_is_pinned_or_not(
 }
 
 #[test]
+fn pages_that_were_resident_already_do_not_use_up_a_promise() {
+    use std::ops::ControlFlow;
+    const MIB: usize = 1 << 20;
+    let root = tempfile::tempdir().unwrap();
+    std::fs::create_dir_all(root.path().join("dev/shm")).unwrap();
+    let settings = format!("threads:1,sysroot:{}", root.path().display());
+    crate::rig::setup()
+        .conf(&settings)
+        .on(hostpin_testkit::Vendor::Cuda, |rig| {
+            let mut bytes = vec![0_u8; 64 * MIB];
+            bytes[..32 * MIB].fill(1);
+            let options = hostpin::PinOptions::default().progress(|done| {
+                let promised = hostpin::node_stats().unwrap().promised_bytes as usize;
+                let untouched = (64 * MIB - done.faulted_in).min(32 * MIB);
+                assert!(promised + 4 * MIB >= untouched, "{promised} at {done:?}");
+                ControlFlow::Continue(())
+            });
+            rig.gpu.register_with(bytes, &options).unwrap();
+        });
+}
+
+#[test]
 fn a_rank_borrows_up_to_the_nodes_ceiling_and_the_others_still_get_their_shares() {
     on_a_node(|node| {
         let (mut large, mut small) = (node.rank(""), node.rank(""));

@@ -95,3 +95,16 @@ fn one_threads_impossible_requests_fail_no_other_threads_small_ones() {
         assert_eq!(refusals, 0);
     });
 }
+
+#[test]
+fn a_block_waits_for_the_slab_that_has_taken_all_of_its_pools_cap() {
+    simulated("pin:require", |sim, gpu| {
+        let pool = gpu.new_pool(PoolOptions::default().max_pinned(256 << 10));
+        let pool = pool.unwrap();
+        sim.delay("register", Duration::from_millis(50));
+        std::thread::scope(|scope| {
+            let threads = [(); 2].map(|()| scope.spawn(|| pool.alloc::<u8>(4 * KIB)));
+            drop(threads.map(|thread| thread.join().unwrap().unwrap()));
+        });
+    });
+}

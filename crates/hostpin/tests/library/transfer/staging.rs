@@ -112,6 +112,29 @@ fn a_ring_grows_for_a_long_copy_as_far_as_the_budget_lets_it() {
 }
 
 #[test]
+fn a_ring_that_a_shortage_kept_small_grows_once_that_has_passed() {
+    setup().conf("budget:4MiB").on(Vendor::Cuda, |rig| {
+        let stream = rig.gpu.stream().unwrap();
+        let upload = |len| {
+            drop(
+                stream
+                    .upload(pattern(1, len), rig.device(len))
+                    .unwrap()
+                    .wait(),
+            )
+        };
+        upload(100);
+        let rest = rig.region(4 * MIB - 64 * KIB);
+        upload(MIB);
+        drop(rest);
+        hostpin_testkit::wait_until("the ring to grow", || {
+            upload(MIB);
+            rig.pinned_bytes() == MIB
+        });
+    });
+}
+
+#[test]
 fn threads_that_stage_on_one_stream_keep_their_bytes_apart() {
     setup().conf("staging:128KiB").everywhere(|rig| {
         let stream = &rig.gpu.stream().unwrap();
