@@ -89,8 +89,10 @@ impl Account {
         if same.is_some_and(|(_, when)| when.elapsed() < patience) || !MAY_JOIN.get() {
             return;
         }
-        if before_reading || same.is_none_or(|(_, when)| when.elapsed() > 2 * FRESH) {
-            self.repeats.end();
+        match same.filter(|_| !before_reading) {
+            None => self.repeats.end(),
+            Some((_, when)) if when.elapsed() > 2 * FRESH => self.repeats.pause(),
+            Some(_) => {}
         }
         self.checked = Some((config.clone(), Instant::now()));
         let Some(folder) = folder_for(config) else {

@@ -40,19 +40,23 @@ pub(crate) fn read_holders(folder: &Path, under_sysroot: bool) -> io::Result<Vec
         opened => opened?,
     };
     let pause = |tries: u32| std::thread::sleep(Duration::from_micros(100) * tries * tries);
-    let (mut entries, mut tries) = (ledger.entries(pause)?, 0);
-    // Bytes that pass from one process to another during a reading could be seen in both.
-    loop {
-        let all = entries.iter().enumerate();
-        let live = all.filter(|(slot, entry)| ledger.is_alive(*slot, entry));
-        let holders =
-            live.map(|(slot, &entry)| Holder::new(slot, entry, ledger.notes(slot, &entry)));
-        let (holders, again) = (holders.collect(), ledger.entries(pause)?);
-        if again == entries || tries == 4 {
-            return Ok(holders);
+    let (mut entries, mut again) = (Vec::new(), Vec::new());
+    ledger.read_entries(&mut entries, pause)?;
+    // Bytes that pass from one process to another during a read could be seen in both.
+    for _ in 0..16 {
+        ledger.read_entries(&mut again, pause)?;
+        if again == entries {
+            break;
         }
-        (entries, tries) = (again, tries + 1);
+        std::mem::swap(&mut entries, &mut again);
     }
+    let all = entries.iter().map(Entry::decode).enumerate();
+    let live = all.filter(|(slot, entry)| ledger.is_alive(*slot, entry));
+    let holders = live.map(|(slot, entry)| {
+        let notes = ledger.notes(slot, &entry).map(|it| it.cut_to(&entry));
+        Holder::new(slot, entry, notes)
+    });
+    Ok(holders.collect())
 }
 
 pub(super) fn random() -> u64 {
@@ -167,22 +171,23 @@ impl Ledger {
         }
     }
 
-    /// Every slot's entry, up to the last that has been used. A read can overlap a write, so it is
-    /// tried several times, and `pause` is told how many have failed.
-    pub(super) fn entries(&self, pause: impl Fn(u32)) -> io::Result<Vec<Entry>> {
-        let mut words = vec![Words::default(); 32];
+    /// Fills `words` with every slot's entry, up to the last that has been used. A read can overlap
+    /// a write, so it is tried several times, and `pause` is told how many have failed.
+    pub(super) fn read_entries(
+        &self,
+        words: &mut Vec<Words>,
+        pause: impl Fn(u32),
+    ) -> io::Result<()> {
         let mut failed = 0;
         while failed < 16 {
-            let bytes = bytemuck::cast_slice_mut(&mut words);
-            let count = self.0.read_at(bytes, layout::entry_offset(0))? / size_of::<Words>();
-            if count == words.len() && count < SLOTS {
-                words.resize(SLOTS.min(count * 12), Words::default());
+            let room = SLOTS.min(words.len() + 64);
+            words.resize(room, Words::default());
+            let len = (self.0).read_at(bytemuck::cast_slice_mut(words), layout::entry_offset(0))?;
+            words.truncate(len / size_of::<Words>());
+            if words.len() == room && room < SLOTS {
                 continue;
-            }
-            let mut entries = Vec::with_capacity(count);
-            entries.extend(words[..count].iter().map_while(Entry::decode));
-            if entries.len() == count {
-                return Ok(entries);
+            } else if words.iter().all(Entry::is_whole) {
+                return Ok(());
             }
             pause(failed);
             failed += 1;

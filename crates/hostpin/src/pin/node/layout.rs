@@ -116,10 +116,14 @@ impl Entry {
         words
     }
 
-    /// Gives `None` for an entry that is damaged, or was read while it was being written.
-    pub(super) fn decode(words: &Words) -> Option<Self> {
+    /// This is false for an entry that is damaged, or was read while it was being written.
+    pub(super) fn is_whole(words: &Words) -> bool {
+        words[0] == checksum(words[1..].iter().copied())
+    }
+
+    pub(super) fn decode(words: &Words) -> Self {
         let is_set = |flag: u32| words[2] >> (48 + flag) & 1 == 1;
-        (words[0] == checksum(words[1..].iter().copied())).then(|| Self {
+        Self {
             pid: words[1] as u32,
             token: (words[1] >> 32) as u32,
             serial: words[2] as u32,
@@ -141,11 +145,22 @@ impl Entry {
                 nodes: words[11],
                 groups: bytemuck::cast([words[12], words[13], words[14], words[15]]),
             },
-        })
+        }
     }
 }
 
 impl Notes {
+    /// Notes are read after their entry, and may be newer. This leaves out the shared bytes that
+    /// `entry` did not have yet, which another process may still have had then.
+    pub(super) fn cut_to(mut self, entry: &Entry) -> Self {
+        let mut left = [entry.shared[0], entry.shared[1], 0];
+        for row in self.rows.iter_mut().filter(|row| !row.only_asked) {
+            row.bytes = row.bytes.min(left[row.kind as usize]);
+            left[row.kind as usize] -= row.bytes;
+        }
+        self
+    }
+
     /// A list or a text is its length and then its contents. The last tags are left out until the
     /// rest fit.
     pub(super) fn encode(mut self) -> Vec<u64> {
@@ -270,7 +285,8 @@ mod tests {
                 groups: [13, 14, 15, 16, 17, 18, 19, 20],
             },
         };
-        assert_eq!(Entry::decode(&entry.encode()), Some(entry));
+        assert!(Entry::is_whole(&entry.encode()));
+        assert_eq!(Entry::decode(&entry.encode()), entry);
         assert_eq!(
             entry.encode()[1..12],
             [
@@ -290,7 +306,7 @@ mod tests {
         for bit in 0..16 * 64 {
             let mut words = entry.encode();
             words[bit / 64] ^= 1 << (bit % 64);
-            assert_eq!(Entry::decode(&words), None);
+            assert!(!Entry::is_whole(&words));
         }
     }
 

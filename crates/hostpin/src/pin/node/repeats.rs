@@ -29,6 +29,12 @@ impl Repeats {
         self.turns > TURNS
     }
 
+    /// Notes a pause. A loop that the scheduler has interrupted resumes after a few turns, and one
+    /// that pauses at every turn never counts as tight.
+    pub(super) fn pause(&mut self) {
+        self.turns = self.turns.min(TURNS - 4);
+    }
+
     /// Ends any loop, so that the next change is written.
     pub(super) fn end(&mut self) {
         self.turns = 0;

@@ -1,6 +1,6 @@
 //! This process's slot in the ledger: its lock, and the only writes that the process makes there.
 
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 use std::fs::{self, Metadata};
 use std::io;
 use std::mem::ManuallyDrop;
@@ -32,7 +32,9 @@ pub(super) struct Seat {
     identity: (u64, u64),
     written: Words,
     /// The slots and tokens of entries that were found to be dead, which they stay.
-    dead: HashSet<(usize, u32)>,
+    dead: BTreeMap<usize, u32>,
+    /// This is kept only to be filled again.
+    last_read: Vec<Words>,
 }
 
 fn identity(metadata: &Metadata) -> (u64, u64) {
@@ -97,7 +99,8 @@ impl Seat {
             ledger: ManuallyDrop::new(ledger),
             identity,
             written: Words::default(),
-            dead: HashSet::new(),
+            dead: BTreeMap::new(),
+            last_read: Vec::new(),
         };
         while let Err(why) = seat.ledger.lock(libc::F_OFD_SETLK, seat.slot, seat.token) {
             seat.slot += 1;
@@ -151,26 +154,27 @@ impl Seat {
     }
 
     /// The other slots' entries, without those already known to be dead, and with no notes.
-    pub(super) fn others(&self) -> io::Result<Vec<Holder>> {
+    pub(super) fn others(&mut self) -> io::Result<Vec<Holder>> {
+        let mut entries = std::mem::take(&mut self.last_read);
         // The kernel lets one write into a file at a time, so ours waits out one that is half done.
-        let entries = self.ledger.entries(|_| _ = self.write_entry())?;
-        if entries.get(self.slot).map(Entry::encode) != Some(self.written) {
+        (self.ledger).read_entries(&mut entries, |_| _ = self.write_entry())?;
+        if entries.get(self.slot) != Some(&self.written) {
             return Err(file::damaged());
         }
         let mut others = Vec::with_capacity(entries.len());
-        for (slot, entry) in entries.into_iter().enumerate() {
-            if slot != self.slot && entry.token != 0 && !self.dead.contains(&(slot, entry.token)) {
+        for (slot, entry) in entries.iter().map(Entry::decode).enumerate() {
+            if slot != self.slot && entry.token != 0 && self.dead.get(&slot) != Some(&entry.token) {
                 others.push(Holder::new(slot, entry, None));
             }
         }
+        self.last_read = entries;
         Ok(others)
     }
 
     pub(super) fn is_alive(&mut self, other: &Holder) -> bool {
         let is_alive = self.ledger.is_alive(other.slot, &other.entry);
         if !is_alive {
-            self.dead.retain(|(slot, _)| *slot != other.slot);
-            self.dead.insert((other.slot, other.entry.token));
+            self.dead.insert(other.slot, other.entry.token);
         }
         is_alive
     }
