@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -44,10 +45,11 @@ impl Worker {
     }
 
     pub fn tell(&mut self, request: &str) {
-        self.line
-            .get_ref()
-            .write_all(format!("{request}\n").as_bytes())
-            .unwrap();
+        let line = format!("{request}\n");
+        if self.line.get_ref().write_all(line.as_bytes()).is_err() {
+            let status = self.process.wait().unwrap();
+            panic!("a worker ended with {status}: {}", self.answer());
+        }
     }
 
     pub fn answer(&mut self) -> String {
@@ -89,7 +91,12 @@ impl Worker {
     /// Kills it, and leaves the children that it forked alive until it is dropped.
     pub fn kill(&mut self) {
         self.process.kill().unwrap();
-        self.process.wait().unwrap();
+        let status = self.process.wait().unwrap();
+        assert!(
+            status.signal() == Some(libc::SIGKILL),
+            "a worker ended with {status}: {}",
+            self.answer()
+        );
     }
 
     pub fn resume(&self) {
