@@ -69,6 +69,8 @@ struct Node {
     previous: u32,
     next: u32,
     free: bool,
+    /// How many ranges had been taken before it, while it is taken.
+    born: u64,
 }
 
 /// Slabs, each with a value of type `S`.
@@ -83,6 +85,8 @@ pub(super) struct Arena<S> {
     slabs: Vec<Option<Usage<S>>>,
     /// The serial number and the one node of each slab with nothing taken, the newest first.
     idle: Vec<(u64, u32)>,
+    /// How many ranges have been taken so far.
+    births: u64,
     /// The serial number of the newest slab.
     pub(super) added: u64,
     /// The bytes of all slabs.
@@ -101,6 +105,7 @@ impl<S> Default for Arena<S> {
             occupied_words: 0,
             slabs: Vec::new(),
             idle: Vec::new(),
+            births: 0,
             added: 0,
             held: 0,
             taken: 0,
@@ -139,6 +144,7 @@ impl<S> Arena<S> {
             previous: NONE,
             next: NONE,
             free: true,
+            born: 0,
         });
         self.link(index);
         self.gap(index)
@@ -186,12 +192,17 @@ impl<S> Arena<S> {
         let mut index = gap.index;
         self.unlink(index);
         // A block goes against the slab's edge if it can, since only the other side of the gap can
-        // ever be merged with more.
-        let padding = match *self.node(index) {
-            Node { below, above, .. } if above == NONE && below != NONE => {
-                ((gap.start + gap.len - len) & !(align - 1)) - gap.start
-            }
-            _ => gap.start.wrapping_neg() & (align - 1),
+        // ever be merged with more. Or else it goes against the newer neighbour, since in a queue
+        // the older one leaves first.
+        let Node { below, above, .. } = *self.node(index);
+        let stays = |side| match side {
+            NONE => u64::MAX,
+            _ => self.node(side).born,
+        };
+        let padding = if stays(above) > stays(below) {
+            ((gap.start + gap.len - len) & !(align - 1)) - gap.start
+        } else {
+            gap.start.wrapping_neg() & (align - 1)
         };
         if padding > 0 {
             let rest = self.split(index, padding);
@@ -202,6 +213,8 @@ impl<S> Arena<S> {
             let rest = self.split(index, len);
             self.link(rest);
         }
+        self.node_mut(index).born = self.births;
+        self.births += 1;
         self.usage_mut(gap.slab).free -= len;
         self.taken += len;
         Taken {

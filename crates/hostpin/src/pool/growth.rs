@@ -11,10 +11,14 @@
 //! 4. What a repeating step has settled into is left alone. Slabs added since one last went are
 //!    tried last, oldest first, so the next step lands where this one did. And a size that comes
 //!    back has more room before anything goes.
+//! 5. A *climb* is a long run of blocks with no free, in sizes that are new. It may end in a new peak,
+//!    where every byte that it has stranded counts. So it leaves idle the slabs that it would fill
+//!    badly, which can then go, and its new slabs have little to spare.
 //!
 //! `docs/pool.md` gives the bounds that follow, and `tests/pool-models` holds this file to them.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use super::arena::{Arena, Gap, SlabId, Usage};
 use super::class::LARGE_GRANULE;
@@ -27,6 +31,10 @@ const SLACK: usize = 16;
 const FAMILIAR_SLACK: usize = 4;
 /// The ceiling is above the peak by this part of the bytes given up, not counting half a peak.
 const RISE: usize = 5;
+/// A run of `REACH` blocks or more is a climb once it has taken this part of the peak.
+const CLIMB: usize = 4;
+/// A climb does not start on a small slab if blocks like its own would leave this part of it over.
+const TAIL: usize = 4;
 /// Smaller blocks share slabs of this part of the peak, whatever the ceiling, to save driver calls.
 const LEAST_SLAB: usize = 128;
 /// How many sizes are remembered.
@@ -65,6 +73,10 @@ pub(super) struct Growth {
     settled: u64,
     /// The bytes of all blocks so far, which serve as a clock.
     clock: u64,
+    /// The bytes that were in use before and after the last run of blocks with no free.
+    run: Range<usize>,
+    /// How many blocks that run has.
+    run_blocks: usize,
     /// When each size was first asked for.
     first_seen: BTreeMap<usize, u64>,
     /// The bytes of slabs that are being pinned now.
@@ -93,11 +105,41 @@ impl Growth {
     pub(super) fn note_taken<S>(&mut self, arena: &mut Arena<S>, slab: SlabId, len: usize) {
         arena.usage_mut(slab).bypassed = 0;
         self.peak = self.peak.max(arena.taken);
+        if self.run.end != arena.taken - len {
+            (self.run.start, self.run_blocks) = (arena.taken - len, 0);
+        }
+        self.run.end = arena.taken;
+        self.run_blocks += 1;
         if self.first_seen.len() > SIZES {
             self.first_seen.clear();
         }
         self.first_seen.entry(len).or_insert(self.clock);
         self.clock = self.clock.saturating_add(len as u64);
+    }
+
+    /// Whether this size was first asked for a whole peak's worth of bytes ago.
+    fn comes_back(&self, len: usize, peak: usize) -> bool {
+        (self.first_seen.get(&len)).is_some_and(|first| self.clock - first >= peak as u64)
+    }
+
+    /// Whether a block of `len` bytes continues a climb. The first run of all finds no old slabs.
+    fn climbs<S>(&self, arena: &Arena<S>, len: usize) -> bool {
+        self.run.end == arena.taken
+            && self.run.len() >= self.peak / CLIMB
+            && self.run_blocks >= REACH
+            && self.clock > arena.taken as u64
+            && !self.comes_back(len, self.peak)
+    }
+
+    /// Whether blocks of about `len` bytes are a good use of an idle slab. A large one had better
+    /// wait for a block like its own, and a small one is lost if they leave much of it over.
+    fn fills<S>(&self, arena: &Arena<S>, idle: &Gap, len: usize) -> bool {
+        let made_for = arena.usage(idle.slab).made_for;
+        if idle.len > self.peak / SLACK {
+            made_for <= (self.peak / SLACK).max(len.saturating_mul(2))
+        } else {
+            idle.len % len < idle.len / TAIL
+        }
     }
 
     /// The gap for a block, or `None` if the pool had better grow.
@@ -110,13 +152,15 @@ impl Growth {
     ) -> Option<Gap> {
         let suits =
             |gap: &Gap| gap.holds(len, align) && within_reach(len, arena.usage(gap.slab).made_for);
+        let climbs = self.climbs(arena, len);
+        let starts = |gap: &Gap| suits(gap) && (!climbs || self.fills(arena, gap, len));
         let settled = arena
             .idle()
             .take_while(|gap| arena.usage(gap.slab).serial <= self.settled);
         let busy = arena.best_fit(len, thorough, suits);
-        let gaps = busy.into_iter().chain(settled.filter(suits));
+        let gaps = busy.into_iter().chain(settled.filter(starts));
         gaps.min_by_key(|gap| gap.len)
-            .or_else(|| arena.idle().find(suits))
+            .or_else(|| arena.idle().find(starts))
     }
 
     /// How to make room for a block that has no place. Only slabs that `may_go` are released.
@@ -127,22 +171,25 @@ impl Growth {
         may_go: impl Fn(&S) -> bool,
     ) -> Plan {
         let peak = self.peak.max(arena.taken.saturating_add(len));
-        let rise = self.given_up.saturating_sub(peak / 2) / RISE;
+        let climbs = self.climbs(arena, len);
+        // A climb may have to replace every slab, so it is forgiven another peak.
+        let forgiven = (peak / 2).saturating_add(if climbs { peak } else { 0 });
+        let rise = self.given_up.saturating_sub(forgiven) / RISE;
         let ceiling = peak.saturating_add(rise.max(peak / SLACK));
-        let tolerated = match self.first_seen.get(&len) {
-            Some(first) if self.clock - first >= peak as u64 => {
-                ceiling.max(peak.saturating_add(peak / FAMILIAR_SLACK))
-            }
-            _ => ceiling,
+        let tolerated = if self.comes_back(len, peak) {
+            ceiling.max(peak.saturating_add(peak / FAMILIAR_SLACK))
+        } else {
+            ceiling
         };
         let least = len.max(peak / LEAST_SLAB);
-        let most = least.max(len.saturating_mul(REACH));
+        let spare = if climbs { ceiling - peak } else { usize::MAX };
+        let most = least.max(len.saturating_mul(REACH).min(len.saturating_add(spare)));
 
         let (mut held, mut release) = (arena.held + self.coming, Vec::new());
         if held.saturating_add(len) > tolerated {
             release.extend(arena.idle().filter(|gap| {
                 let usage = arena.usage(gap.slab);
-                may_go(&usage.slab) && within_reach(len, usage.made_for)
+                may_go(&usage.slab) && (climbs || within_reach(len, usage.made_for))
             }));
             release.sort_by_key(|gap| gap.len);
             release.retain(|gap| {
@@ -165,7 +212,8 @@ impl Growth {
         let room = ceiling.saturating_sub(held).clamp(least, most);
         let slab_size = len.max(room - room % unit);
         // A first step that frees nothing opens no slab, so the next finds them as this one did.
-        if self.clock > arena.taken as u64 {
+        // Nor does a climb, which gives up an idle slab instead.
+        if !climbs && self.clock > arena.taken as u64 {
             (arena.usages_mut()).for_each(|usage| bypass(usage, len, slab_size));
         }
         Plan { release, slab_size }

@@ -10,19 +10,20 @@ fn check_bounds(ops: &[Op], name: &str) {
     let (mut given_up, mut most_held, mut largest, mut held) = (0_usize, 0, 0, 0);
     for grown in simulate(ops).growths {
         let (block, peak) = (grown.block, grown.peak);
-        let ceiling = peak + (peak / 16).max(given_up.saturating_sub(peak / 2) / 5);
+        let [ceiling, in_a_climb] = [peak / 2, peak / 2 + peak]
+            .map(|forgiven| peak + (peak / 16).max(given_up.saturating_sub(forgiven) / 5));
         let least = block.max(peak / 128);
         let holds = [
             (block..=least.max(8 * block)).contains(&grown.slab),
             grown.held <= ceiling || grown.slab <= least,
             grown.held <= ceiling.max(peak + peak / 4) + least || grown.useless == 0,
-            grown.released == 0 || held + block > ceiling,
+            grown.released == 0 || held + block > in_a_climb,
         ];
         assert_eq!(holds, [true; 4], "{name}: {grown:?}, ceiling {ceiling}");
 
         (given_up, held) = (given_up + grown.released, grown.held);
         (most_held, largest) = (most_held.max(held), largest.max(block));
-        let allowed = peak / 2 + 5 * (most_held + largest - peak) + most_held;
+        let allowed = peak / 2 + peak + 5 * (most_held + largest - peak) + most_held;
         assert!(given_up <= allowed, "{name}: {given_up} went by {grown:?}");
     }
 }
@@ -47,7 +48,7 @@ fn most_traces_of_each_kind_hold_and_pin_little_and_less_than_powers_of_two() {
     for kind in Kind::ALL {
         let (held, pinned, at_least) = match kind {
             Kind::OffloadFixed | Kind::Optimizer => (1.1, 1.1, SEEDS),
-            Kind::OffloadVarlen => (1.1, 4.0, SEEDS * 4 / 5),
+            Kind::OffloadVarlen => (1.1, 4.0, SEEDS * 9 / 10),
             Kind::KvSwap | Kind::Loader => (1.35, 4.0, SEEDS * 2 / 5),
             Kind::Phases => (2.2, 6.0, SEEDS * 4 / 5),
             _ => (1.6, 6.0, SEEDS * 4 / 5),
@@ -96,6 +97,13 @@ fn a_step_that_only_saves_pins_nothing_after_the_first() {
 }
 
 #[test]
+fn a_climb_gives_up_an_idle_slab_that_was_made_for_a_much_larger_block() {
+    let mut ops = vec![Op::Allocate(64 * MIB), Op::Free(0)];
+    ops.extend([Op::Allocate(512 * KIB); 64]);
+    assert_eq!(simulate(&ops).growths.pop().unwrap().held, 32 * MIB);
+}
+
+#[test]
 fn a_large_block_that_comes_once_gets_no_more_than_it_needs() {
     let mut ops = Kind::FewBlocks.generate(0);
     ops.push(Op::Allocate(64 << 30));
@@ -106,7 +114,9 @@ fn a_large_block_that_comes_once_gets_no_more_than_it_needs() {
 fn small_blocks_keep_out_of_a_large_slab_until_they_have_pinned_half_as_much() {
     let pinned = |count| {
         let mut ops = vec![Op::Allocate(64 * MIB), Op::Free(0)];
-        ops.extend(vec![Op::Allocate(512 * KIB); count]);
+        // Every other block is freed, so that this is no climb.
+        let small = Op::Allocate(512 * KIB);
+        ops.extend((1..count).flat_map(|pair| [small, small, Op::Free(2 * pair)]));
         simulate(&ops).growths.pop().unwrap().held
     };
     assert_eq!([16, 64, 192].map(pinned), [72 * MIB, 96 * MIB, 96 * MIB]);
