@@ -260,9 +260,13 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
 #if CUDART_VERSION >= 13000
                                      const cudaGraphEdgeData**,
 #endif
-                                     size_t*) {
+                                     size_t* count) {
+  // PyTorch asks for these at every capture from 2.13 on. The simulator's graphs have no nodes.
   if (dependencies != nullptr) {
-    return stand_in_lacks("a capture's dependencies");
+    *dependencies = nullptr;
+  }
+  if (count != nullptr) {
+    *count = 0;
   }
   TRY(cudaStreamIsCapturing(stream, status));
   const size_t capture = hostpin_sim_capture_of(stream);
