@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -104,10 +105,11 @@ def test_destroy_unpins_the_optimizers_buffers(ranks, stage):
         assert registered["held_after_destroy"] < registered["stats"]["tags"]["deepspeed"]
 
 
-def test_nothing_stays_locked_once_a_destroyed_engine_has_gone(ranks):
-    assert {rank[f"allocator/{stage}"]["locked_at_end"] for rank in ranks for stage in STAGES} == {
-        0
-    }
+@pytest.mark.parametrize("stage", STAGES)
+def test_nothing_stays_locked_once_a_destroyed_engine_has_gone(ranks, stage):
+    if stage == 3 and version("deepspeed").startswith("0.19."):
+        pytest.skip("this DeepSpeed keeps a destroyed ZeRO-3 optimizer alive, without hostpin too")
+    assert {rank[f"allocator/{stage}"]["locked_at_end"] for rank in ranks} == {0}
 
 
 def test_states_that_are_put_away_each_step_are_pinned_and_reuse_the_pool(ranks):
