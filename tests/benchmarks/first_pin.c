@@ -1,5 +1,5 @@
 // Pins 1 GiB in a new process, and prints how many milliseconds that took. With the argument `bare`
-// it uses no library: each core populates its part of the huge pages, and then mlock is called.
+// it uses no library: all cores populate huge pages, taking them in turn, and then mlock is called.
 
 #define _GNU_SOURCE
 #include <hostpin.h>
@@ -17,7 +17,7 @@ enum { POPULATE_WRITE = 23 };
 
 static const size_t HUGE_PAGE = 2 << 20, LEN = 1 << 30;
 static char *start;
-static size_t part;
+static size_t next;
 
 static void check(int succeeded, const char *what) {
   if (!succeeded) {
@@ -32,11 +32,12 @@ static double now(void) {
   return time.tv_sec * 1e3 + time.tv_nsec / 1e6;
 }
 
-static void *populate(void *nth) {
-  for (size_t at = (uintptr_t)nth * part, end = at + part; at < end && at < LEN; at += HUGE_PAGE) {
-    check(madvise(start + at, HUGE_PAGE, POPULATE_WRITE) == 0, "madvise");
+static void *populate(void *unused) {
+  const size_t piece = 2 * HUGE_PAGE;
+  for (size_t at; (at = __atomic_fetch_add(&next, piece, __ATOMIC_RELAXED)) < LEN;) {
+    check(madvise(start + at, piece, POPULATE_WRITE) == 0, "madvise");
   }
-  return NULL;
+  return unused;
 }
 
 static void pin_bare(void) {
@@ -48,9 +49,8 @@ static void pin_bare(void) {
   cpu_set_t allowed;
   check(sched_getaffinity(0, sizeof allowed, &allowed) == 0, "sched_getaffinity");
   size_t cores = CPU_COUNT(&allowed), started = 0;
-  part = (LEN / HUGE_PAGE + cores - 1) / cores * HUGE_PAGE;
   pthread_t threads[CPU_SETSIZE];
-  // This thread takes the last part, and each of the others starts on a core of its own.
+  // This thread works too, and each of the others starts on a core of its own.
   for (int core = 0, own = sched_getcpu(); started < cores - 1; core++) {
     if (core != own && CPU_ISSET(core, &allowed)) {
       cpu_set_t one;
@@ -59,12 +59,12 @@ static void pin_bare(void) {
       pthread_attr_t attributes;
       pthread_attr_init(&attributes);
       pthread_attr_setaffinity_np(&attributes, sizeof one, &one);
-      int failure = pthread_create(&threads[started], &attributes, populate, (void *)started);
+      int failure = pthread_create(&threads[started], &attributes, populate, NULL);
       check(failure == 0, "pthread_create");
       started++;
     }
   }
-  populate((void *)started);
+  populate(NULL);
   while (started > 0) {
     pthread_join(threads[--started], NULL);
   }

@@ -12,7 +12,10 @@ use crate::base::{Error, ErrorKind, Result, Shortfall, config, format_size};
 
 /// Room in the machine's memory that others do not count on, until the pages are in or this drops.
 #[derive(Debug)]
-pub(crate) struct Headroom(Mutex<Item>);
+pub(crate) struct Headroom {
+    /// What is promised, and how much of that has arrived since the ledger was last told.
+    state: Mutex<(Item, u64)>,
+}
 
 impl Headroom {
     pub(crate) fn take(bytes: usize) -> Result<Self> {
@@ -22,7 +25,7 @@ impl Headroom {
     /// [`take`](Self::take), for memory that may lie in a shared file.
     pub(crate) fn take_in(at: Option<InFile>, bytes: usize) -> Result<Self> {
         if bytes == 0 {
-            return Ok(Self(Item::NONE.into()));
+            return Ok(Self::of(Item::NONE));
         }
         let (config, bytes) = (config::current()?, bytes as u64);
         let request = Request {
@@ -45,13 +48,24 @@ impl Headroom {
                 judge(census, rooms, bytes)
             })
         })?;
-        Ok(Self(item.into()))
+        Ok(Self::of(item))
     }
 
-    /// Notes that the kernel now counts `bytes` of it.
+    fn of(promised: Item) -> Self {
+        let state = Mutex::new((promised, 0));
+        Self { state }
+    }
+
+    /// Notes that the kernel now counts `bytes` of it. Telling the ledger takes a system call, so
+    /// that waits until a small part of what is left has arrived.
     pub(crate) fn arrived(&self, bytes: usize) {
-        let arrived = self.0.lock().split_off(bytes as u64);
-        drop(arrived);
+        let mut state = self.state.lock();
+        let (promised, untold) = &mut *state;
+        *untold += bytes as u64;
+        if *untold >= (promised.bytes() / 16).min(64 << 20) {
+            let _arrived = promised.split_off(std::mem::take(untold));
+            drop(state);
+        }
     }
 }
 

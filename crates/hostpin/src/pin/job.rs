@@ -18,7 +18,7 @@ use super::registry::{self, Claim, Entry, Found};
 use super::{Pin, PinOptions, Progress, pressure};
 use crate::base::os::inspect::{self, InFile, Nature};
 use crate::base::os::mapping::advise;
-use crate::base::os::populate::{Fill, Populating, populate};
+use crate::base::os::populate::{Fill, Populating, populate, start_helpers};
 use crate::base::os::{self, pages_of};
 use crate::base::system::{huge_page_size, page_size};
 use crate::base::{Config, Error, ErrorKind, Policy, Result, Tag, config, process};
@@ -333,6 +333,7 @@ impl<'a> Job<'a> {
                 }
             }
         };
+        start_helpers(self.range.len(), self.config.thread_count());
         let headroom = self.making_room(|| Headroom::take_in(self.in_file, missing))?;
         if matches!(fill, Fill::Private) && missing > self.range.len() / 2 {
             self.ask_for_huge_pages();

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
 use std::sync::Barrier;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use accelerator_api::plugin::OpenDevice;
 use accelerator_api::{
@@ -108,22 +109,18 @@ impl Pages {
         self
     }
 
-    /// `MADV_POPULATE_WRITE`, in one call on each of `threads` threads. A kernel without it has no
-    /// faster way than to touch each page.
+    /// `MADV_POPULATE_WRITE` on `threads` threads, which take huge pages in turn so that none waits
+    /// for a slower one at the end. A kernel without it has no faster way than to touch each page.
     pub(super) fn populated(self, threads: usize) -> Result<Self> {
-        let slice = self
-            .used
-            .len()
-            .div_ceil(threads)
-            .next_multiple_of(huge_page_size());
-        let populate = |start: usize| {
-            self.map.advise_range(
-                Advice::PopulateWrite,
-                start,
-                slice.min(self.used.end - start),
-            )
+        let (piece, end) = (2 * huge_page_size(), self.used.end);
+        let next = AtomicUsize::new(self.used.start);
+        let populate = |()| {
+            let starts = std::iter::repeat_with(|| next.fetch_add(piece, Ordering::Relaxed));
+            (starts.take_while(|&start| start < end)).try_for_each(|start| {
+                (self.map).advise_range(Advice::PopulateWrite, start, piece.min(end - start))
+            })
         };
-        let results = on_cores(self.used.clone().step_by(slice).collect(), populate);
+        let results = on_cores(vec![(); threads], populate);
         match results.into_iter().collect::<io::Result<()>>() {
             Ok(()) => Ok(self),
             Err(why) if why.raw_os_error() == Some(libc::EINVAL) => Ok(self.touched(threads)),

@@ -63,6 +63,8 @@ pub(crate) fn populate<R>(
     on_piece: &(dyn Fn(usize) + Sync),
     lead: impl FnOnce(&Populating<'_>) -> R,
 ) -> R {
+    // The first answer maps a page, which would have to wait for every helper's piece.
+    kernel_populates();
     let piece = piece_size(range, huge_page_size());
     let pieces = range.end().div_ceil(piece) - range.start() / piece;
     let (next, arrived, changed) = Default::default();
@@ -78,10 +80,21 @@ pub(crate) fn populate<R>(
     };
     let helpers = threads.min(range.len().div_ceil(piece)).saturating_sub(1);
     workers::run(helpers, &|| while work.take_piece() {}, || {
+        // A helper that was woken on this core cannot leave it until it has run. Once this thread
+        // is faulting pages in, that can take ten milliseconds.
+        if helpers > 0 {
+            std::thread::yield_now();
+        }
         let result = lead(&work);
         work.stop();
         result
     })
+}
+
+/// Starts the helpers for `len` bytes ahead of need. A new thread maps memory several times, and
+/// each time would wait for a piece that is being faulted in.
+pub(crate) fn start_helpers(len: usize, threads: usize) {
+    workers::start(threads.min(len.div_ceil(PIECE)).saturating_sub(1));
 }
 
 /// No two threads should share a huge page. But one can be 512 MiB, so a range that holds none is

@@ -45,6 +45,11 @@ pub(crate) fn run<R>(helpers: usize, help: &(dyn Fn() + Sync), lead: impl FnOnce
     lead()
 }
 
+/// Has `helpers` threads started, without waiting for them.
+pub(super) fn start(helpers: usize) {
+    (helpers > 0).then(|| pool(helpers));
+}
+
 /// Some kernels wake a thread on its waker's core and leave it there for longer than the job takes.
 fn leave_core(core: usize) {
     if this_core() != core || core >= CpuSet::MAX_CPU {
