@@ -35,26 +35,18 @@ impl Size {
 }
 
 /// The class of a small size that is not 0, and the size of that class.
-pub(super) const fn small_class(len: usize) -> (usize, usize) {
+#[inline]
+pub(super) fn small_class(len: usize) -> (usize, usize) {
     let granules = (len - 1) / GRANULE;
     let shift = (granules | 8).ilog2() - 3;
     let steps = granules >> shift;
     (shift as usize * 8 + steps, ((steps + 1) << shift) * GRANULE)
 }
 
-/// The first half of [`small_class`], from a table, since a logarithm is a tenth of a hit's time.
+/// The first half of [`small_class`], as an index that needs no check.
 #[inline]
 pub(super) fn class_of(len: usize) -> usize {
-    const LEN: usize = LARGEST_SMALL / GRANULE;
-    static TABLE: [u8; LEN] = {
-        let (mut table, mut at) = ([0; LEN], 0);
-        while at < LEN {
-            table[at] = small_class(at * GRANULE + 1).0 as u8;
-            at += 1;
-        }
-        table
-    };
-    usize::from(TABLE[(len - 1) / GRANULE % LEN]) % CLASSES
+    small_class(len).0 % CLASSES
 }
 
 /// The size of the block that holds `len` bytes, which are not 0. It saturates.
@@ -77,7 +69,6 @@ mod tests {
             assert!(class < CLASSES && capacity >= len && capacity.is_multiple_of(GRANULE));
             assert!(capacity - len < GRANULE.max(len / 8 + 1));
             assert_eq!(small_class(capacity), (class, capacity));
-            assert_eq!(class_of(len), class);
         }
     }
 }
