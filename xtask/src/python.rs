@@ -44,6 +44,10 @@ pub fn develop(sh: &Shell) -> Result<PathBuf> {
             symlink(entry.path(), link)?;
         }
     }
+    let hook = folder.join("_hostpin_run");
+    if !hook.exists() {
+        symlink(tools::root().join(CRATE).join("python/_hostpin_run"), hook)?;
+    }
     // Writing over a library would crash a process that has it loaded.
     let fresh = package.join("_native.new");
     fs::copy(tools::target().join("debug/libhostpin_py.so"), &fresh)?;

@@ -8,6 +8,7 @@ mod plan;
 mod ps;
 mod replay;
 mod roundtrip;
+mod run;
 
 use std::ffi::OsString;
 use std::fs;
@@ -24,6 +25,8 @@ const MOST_MANAGED: u64 = 16 << 20;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
+    /// Run a command, with the PyTorch and DeepSpeed in it pinning through hostpin
+    Run(run::Args),
     /// Pin a file's bytes, copy them to the device and back, and verify them
     Roundtrip(roundtrip::Args),
     /// Show the drivers, devices and limits here, and try to pin
@@ -47,6 +50,7 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) fn run(self, output: &Output, this_program: &[OsString]) -> Result<()> {
         match self {
+            Self::Run(args) => run::run(args, output),
             Self::Roundtrip(args) => roundtrip::run(args, output),
             Self::Doctor(args) => doctor::run(args, output),
             Self::Ps(args) => ps::run(args, output),

@@ -98,7 +98,7 @@ fn row(process: &ProcessStats) -> [String; 6] {
 }
 
 /// Another process's text must not move the cursor, or start a row.
-fn printable(text: &str) -> String {
+pub(super) fn printable(text: &str) -> String {
     let shown = |c: char| {
         if c.is_control() {
             c.escape_default().to_string()

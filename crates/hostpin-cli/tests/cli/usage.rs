@@ -4,7 +4,8 @@ use std::fs::File;
 
 use crate::{hostpin, report, stderr};
 
-const COMMANDS: [&str; 7] = [
+const COMMANDS: [&str; 8] = [
+    "run",
     "roundtrip",
     "doctor",
     "check",
@@ -32,7 +33,7 @@ fn the_help_and_the_manual_name_every_command_and_its_options() {
             "{command}"
         );
     }
-    for command in ["roundtrip", "check", "bench"] {
+    for command in ["run", "roundtrip", "check", "bench"] {
         let help = stdout_of(&[command, "-h"]);
         for option in help
             .split_whitespace()

@@ -5,6 +5,7 @@ none. Importing this opens no device.
 """
 
 from ._export import export_step
+from ._in_place import install_in_place
 from ._install import install
 from ._offload import offload_activations
 from ._register import register, unregister
@@ -15,6 +16,7 @@ __all__ = [
     "empty",
     "export_step",
     "install",
+    "install_in_place",
     "is_pinned",
     "offload_activations",
     "pin",
