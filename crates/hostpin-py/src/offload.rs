@@ -272,6 +272,14 @@ impl Ticket {
         Ok(())
     }
 
+    fn release_in_stream(&self, py: Python<'_>, stream: &Stream) -> PyResult<()> {
+        self.with(py, |mut claim| {
+            // SAFETY: the Python caller says that its allocator keeps the memory for the stream.
+            let released = unsafe { claim.release_in_stream(&stream.inner) };
+            (Some(claim), released.map(drop))
+        })
+    }
+
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         let is_ready = matches!(*self.slot.lock(), Slot::Ready(_));
         match is_ready && self.is_idle.load(Ordering::Relaxed) {

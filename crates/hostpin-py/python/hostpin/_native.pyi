@@ -530,6 +530,12 @@ class Ticket:
     def place(self) -> Literal["device", "leaving", "host", "returning"]: ...
     def wait(self) -> None:
         """Sleeps until its copy, in either direction, has ended."""
+    def release_in_stream(self, stream: Stream) -> None:
+        """Lets go of the offloaded memory at once, and makes ``stream`` wait for its copy.
+
+        Its allocator must not reuse it before the work now in ``stream`` has ended, which is what
+        PyTorch's ``record_stream`` arranges.
+        """
     def prefetch(self, stream: Stream, allocate: _Allocate | None = None) -> None:
         """Starts bringing the data back, after the work now in ``stream``."""
     def restore(self, stream: Stream, allocate: _Allocate | None = None) -> Any:

@@ -82,6 +82,7 @@ def odd_views():
     x = leaf * 2
     views = (x[3:40, 5:], x[:, 7], x[50].expand(9, 96), x.T[1::2], x[90:], x.view(-1)[1:])
     spectrum = torch.view_as_complex(x.view(-1, 2))
+    views += (spectrum.conj().imag,)
     return sum(view.sin().sum() for view in views) + (spectrum.conj() * spectrum).real.sum(), [leaf]
 
 
@@ -132,6 +133,97 @@ def test_a_storage_is_freed_and_moves_once_and_parameters_and_small_tensors_stay
     assert offload.stats()["cpu"]["offloads"]["bytes"] == 4 * (64 * 64 + 64 * 96)
     (first,) = torch.autograd.grad(loss, weight, retain_graph=True)
     assert_identical(torch.autograd.grad(loss, weight), [first])
+
+
+HOLDERS = {
+    "itself": lambda tensor: tensor,
+    "a view": lambda tensor: tensor[1:],
+    "an alias": torch.Tensor.detach,
+    "its storage": torch.Tensor.untyped_storage,
+    "an array": lambda tensor: tensor.detach().numpy(),
+}
+
+
+@fresh()
+def test_a_tensor_moves_only_once_nothing_else_keeps_it():
+    from hostpin.torch import offload_activations
+
+    for name, hold in HOLDERS.items():
+        with offload_activations() as offload:
+            result = torch.ones(KIB, requires_grad=True).exp()
+            cache, loss = hold(result), result.sum()
+            del result
+        offload.synchronize()
+        assert offload.own_stats()["cpu"]["offloads"]["bytes"] == 0, name
+        del cache
+        offload.synchronize()
+        assert offload.own_stats()["cpu"]["offloads"]["bytes"] == 4 * KIB, name
+        loss.backward()
+    lent = bytearray(4 * KIB)
+    with offload_activations() as offload:
+        loss = torch.frombuffer(lent, dtype=torch.float32) * torch.ones(KIB, requires_grad=True)
+    assert offload.own_stats()["cpu"]["offloads"]["bytes"] == 0
+
+
+@fresh()
+def test_many_buffers_stay_and_hide_no_activation():
+    from hostpin.torch import offload_activations
+
+    buffers, leaf = [torch.randn(KIB) for _ in range(50)], torch.ones(KIB, requires_grad=True)
+    with offload_activations() as offload:
+        cache = [leaf.exp() for _ in range(30)]
+        hidden = sum(cache)
+        for number, buffer in enumerate(buffers):
+            hidden = hidden * buffer
+            if number == 25:
+                cache.clear()
+        assert offload.own_stats()["cpu"]["offloads"]["count"] == 30
+    assert offload.own_stats()["cpu"]["offloads"]["count"] == 30
+
+
+@fresh()
+def test_a_context_for_each_layer_moves_each_input_once_and_has_its_own_figures():
+    from hostpin.torch import offload_activations
+
+    hidden, contexts = torch.ones(KIB, requires_grad=True) * 2, []
+    for _ in range(4):
+        with offload_activations() as offload:
+            hidden = hidden.sin().exp()
+        contexts.append(offload)
+    assert [it.own_stats()["cpu"]["offloads"]["count"] for it in contexts] == [2, 1, 1, 0]
+    assert [it.stats()["cpu"]["offloads"]["count"] for it in contexts] == [4] * 4
+
+
+@fresh()
+def test_compiled_code_gets_identical_gradients_in_and_around_the_context():
+    from hostpin.torch import offload_activations
+
+    layer, batch = nn.Linear(64, 64), torch.randn(32, 64)
+
+    def broken(hidden):
+        for _ in range(3):
+            hidden = layer(hidden).tanh()
+            torch._dynamo.graph_break()
+        return hidden.sum()
+
+    def around(context):
+        with context():
+            return torch.compile(broken, backend="aot_eager")(batch)
+
+    @torch.compile(backend="aot_eager")
+    def inside(context):
+        with context():
+            return layer(layer(layer(batch).tanh()).tanh()).tanh().sum()
+
+    def moved():
+        return offload.stats()["cpu"]["prefetches"]["bytes"]
+
+    expected, offload = torch.autograd.grad(broken(batch), layer.weight), offload_activations()
+    for step in (around, inside):
+        for context in (lambda: offload, offload_activations):
+            before = moved() if offload.stats() else 0
+            assert_identical(torch.autograd.grad(step(context), layer.weight), expected)
+            assert moved() - before == 3 * batch.nbytes
 
 
 @fresh()

@@ -8,7 +8,8 @@ from rig import on_cuda, sim, stalled, with_control
 
 import support
 import torch
-from support import KIB
+from saved_bytes import moved
+from support import KIB, MIB
 from torch import nn
 
 
@@ -77,8 +78,7 @@ def test_each_hook_follows_the_stream_that_is_current(pin_memory):
     assert gradients[0].isfinite().all() and gradients[0].any()
     assert torch.equal(*(gradient.view(torch.int32) for gradient in gradients))
     assert resident[1] < KIB < 7 * batch.nbytes <= resident[0]
-    moved = stats(offload)
-    assert moved["offloads"]["bytes"] == moved["prefetches"]["bytes"] == 8 * batch.nbytes
+    assert moved(offload) == moved(offload, "prefetches") == 7 * batch.nbytes
 
 
 @with_control()
@@ -94,6 +94,9 @@ def test_no_hook_waits_for_a_stream_that_is_no_longer_current(ours):
             torch.zeros(KIB, device="cuda")
         with torch.cuda.stream(current):
             late = save(second)
+            del first, second
+            # This hook is the first to see that nothing else keeps the two.
+            save(full(0))
             if ours:
                 support.wait_until(lambda: stats(offload)["offloads"]["in_flight"]["current"] == 0)
                 assert stats(offload)["offloads"]["count"] == 2
@@ -105,10 +108,14 @@ def test_no_hook_waits_for_a_stream_that_is_no_longer_current(ours):
 @on_cuda()
 def test_the_forward_pass_waits_for_no_copy_and_fetches_ahead(ours):
     sources = [full(number) for number in range(5)]
-    with stalled() as stream, torch.cuda.stream(stream), offloading(ours, prefetch=2) as offload:
-        saved = [save(source) for source in sources]
-        on_the_host = save(torch.ones(KIB))
+    with stalled() as stream, torch.cuda.stream(stream):
+        with offloading(ours, prefetch=2) as offload:
+            saved = [save(sources.pop(0)) for _ in range(5)]
+            on_the_host = save(torch.ones(KIB))
         assert not ours or stats(offload)["offloads"]["in_flight"]["current"] == 5 * 4 * KIB
+        # These would take the sources' memory if it were free before their copies had run.
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            _others = [full(9) for _ in range(5)]
     if ours:
         offload.synchronize()
     assert restored(saved[4]).eq(4).all() and on_the_host.grad_fn.saved_tensors[0].is_cpu
@@ -135,17 +142,72 @@ def test_fetching_ahead_yields_to_a_full_device():
     assert restored(saved[0]).eq(0).all()
 
 
+class Pass(torch.autograd.Function):
+    """Saves a new tensor full of `value`, and checks it beside two more in the backward pass."""
+
+    @staticmethod
+    def forward(context, leaf, value, count):
+        context.value = value
+        context.save_for_backward(torch.full((count,), float(value), device="cuda"))
+        return leaf.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        (saved,) = context.saved_tensors
+        _scratch = torch.empty_like(saved), torch.empty_like(saved)
+        assert saved.cpu().eq(context.value).all()
+        return gradient, None, None
+
+
+def chain(length, count):
+    result = torch.ones(1, device="cuda", requires_grad=True)
+    for value in range(length):
+        result = Pass.apply(result, value, count)
+    return result
+
+
+@with_control()
+@on_cuda("copy_delay:20ms,device_memory:52MiB")
+def test_a_small_device_with_slow_copies_is_waited_for(ours):
+    # The device holds four of these, and the last allocation needs it empty.
+    count = 3 * MIB
+    with offloading(True) if ours else torch.autograd.graph.save_on_cpu(pin_memory=True):
+        result = chain(10, count)
+    torch.empty(4 * count, device="cuda")
+    result.backward()
+
+
+@on_cuda("copy_delay:5ms")
+def test_the_device_holds_no_more_than_the_budget_while_copies_are_slow():
+    nbytes = 64 * KIB
+    offload = offloading(True, budget=4 * nbytes)
+    for length in (12, 12, 3, 3, 7, 7):
+        before = moved(offload)
+        torch.cuda.reset_peak_memory_stats()
+        with offload:
+            result = chain(length, nbytes // 4)
+        # "Active" memory includes what has been freed and is still being copied.
+        torch.empty(1, device="cuda")
+        assert torch.cuda.memory_stats()["active_bytes.all.current"] < 4 * nbytes + 4 * KIB
+        result.backward()
+        # The backward function's own two tensors come on top.
+        assert torch.cuda.memory_stats()["active_bytes.all.peak"] < 6 * nbytes + 4 * KIB
+        if offload.own_stats()["cuda:0"]["planned"]:
+            assert moved(offload) - before == max(length - 4, 0) * nbytes
+    assert offload.own_stats()["cuda:0"]["planned"]
+
+
 @on_cuda()
 def test_a_failing_driver_is_reported_and_the_next_step_works():
     import hostpin
 
-    source, offload = full(7, 64 * KIB), offloading(True)
+    sources, offload = [full(7, 64 * KIB), full(6, 64 * KIB)], offloading(True)
     sim().set("fail:copy@1=invalid_value")
     with pytest.raises(hostpin.DriverError), offload:
-        save(source)
-    assert stats(offload)["pool"]["requested"]["current"] == 0
+        saved = save(sources.pop())
+    assert stats(offload)["pool"]["requested"]["current"] == 0 and restored(saved).eq(6).all()
     with offload:
-        saved = save(source)
+        saved = save(sources.pop())
     offload.synchronize()
     sim().set("fail:copy@1=invalid_value")
     with pytest.raises(hostpin.DriverError):
@@ -161,3 +223,21 @@ def test_what_is_saved_during_a_capture_stays_on_the_device(ours):
         saved = save(source.clone())
     graph.replay()
     assert restored(saved).eq(5).all() and not (ours and offload.stats())
+
+
+@on_cuda()
+def test_a_capture_is_no_part_of_a_step_that_outgrows_its_budget():
+    offload, graph = offloading(True, budget=8 * KIB), torch.cuda.CUDAGraph()
+    source = full(5)
+    for _ in range(2):
+        with offload:
+            result = chain(1, KIB)
+        result.backward()
+    with torch.cuda.graph(graph), offload:
+        saved = save(source.clone())
+    with offload:
+        result = chain(6, KIB)
+    source.fill_(6)
+    graph.replay()
+    assert restored(saved).eq(6).all() and moved(offload) >= 4 * 4 * KIB
+    result.backward()

@@ -22,7 +22,7 @@ use crate::transfer::{DeviceBuffer, DeviceMemory, Stream, Transfer};
 pub enum Place {
     /// In device memory that the ticket holds.
     Device,
-    /// On its way to the host. The ticket still holds the device memory.
+    /// On its way to the host. The device memory is still in use.
     Leaving,
     /// In host memory alone.
     Host,
@@ -113,7 +113,9 @@ impl<D: DeviceMemory> Ticket<D> {
     pub fn place(&self) -> Result<Place> {
         self.engine.collect()?;
         Ok(match &self.stage {
-            Stage::Leaving(memory, _) if memory.is_released() => Place::Host,
+            Stage::Leaving(memory, copy) if memory.is_released() && copy.fence().has_passed() => {
+                Place::Host
+            }
             Stage::Leaving(memory, _) if !memory.is_kept() => Place::Leaving,
             Stage::Host(_) => Place::Host,
             Stage::Returning(_, copy, _) if !copy.fence().has_passed() => Place::Returning,
@@ -162,6 +164,24 @@ impl<D: DeviceMemory> Ticket<D> {
             (stage, _) => stage,
         };
         ended.map(|()| spare)
+    }
+
+    /// Hands back the device memory of an offload at once, and makes `stream` wait for the copy.
+    /// An allocator that follows `stream` can then wait for the memory when the device is full.
+    ///
+    /// It gives nothing if the memory has been dropped already, or is staying. Otherwise the copy
+    /// is from now on the only one of the data, and a prefetch first sleeps until it has ended.
+    ///
+    /// # Safety
+    ///
+    /// The copy may still read the memory. It is written, reused or freed only after the work now
+    /// in `stream` has ended.
+    pub unsafe fn release_in_stream(&mut self, stream: &Stream) -> Result<Option<D>> {
+        self.engine.check(stream)?;
+        match &self.stage {
+            Stage::Leaving(memory, copy) => copy.precede(stream).map(|()| memory.release()),
+            _ => Ok(None),
+        }
     }
 
     /// Starts bringing the data back, into the memory that `allocate` gives for that many bytes.

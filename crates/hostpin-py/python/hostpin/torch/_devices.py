@@ -2,6 +2,8 @@
 
 import functools
 import os
+import sys
+from collections.abc import Callable
 
 import torch
 
@@ -67,7 +69,20 @@ def default_accelerator() -> Accelerator:
     driver = None if kind is None else driver_for(kind)
     if driver is None or os.environ.get("HOSTPIN_DRIVER", "").strip().lower() not in ("", driver):
         return Accelerator.auto()
-    return accelerator_of(torch.device(kind, torch.accelerator.current_device_index()))
+    return accelerator_of(torch.device(kind, device_in_use(kind)))
+
+
+def cuda_contexts() -> list[int]:
+    """The CUDA devices that this process uses. Touching any other would make a context on it."""
+    indices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return [index for index in indices if torch._C._cuda_hasPrimaryContext(index)]
+
+
+def device_in_use(kind: str) -> int:
+    """This thread's device, unless only others are in use. A new thread starts on device 0."""
+    current = int(torch.accelerator.current_device_index())
+    used = cuda_contexts() if kind == "cuda" else []
+    return current if current in used or not used else used[0]
 
 
 def current_stream(device: torch.device) -> torch.Stream:
@@ -86,3 +101,25 @@ def borrow(stream: torch.Stream) -> Stream:
     name = "npu_stream" if kind == "npu" else "cuda_stream"
     handle = getattr(stream, name if hasattr(stream, name) else "native_handle")
     return accelerator_of(stream.device).borrow_stream(handle, stream)
+
+
+def capture_test(device: torch.device) -> Callable[[], bool]:
+    """The back end's own quick way to tell whether the current stream is being captured."""
+    return getattr(torch.get_device_module(device), "is_current_stream_capturing", lambda: False)
+
+
+def defers_reuse(device: torch.device) -> bool:
+    """Whether the device's allocator heeds ``record_stream``. One that a user plugs in need not."""
+    backend = getattr(torch.get_device_module(device), "get_allocator_backend", lambda: "native")
+    return device.type != "cpu" and backend() != "pluggable"
+
+
+def free_bytes(device: torch.device) -> int:
+    """How much more PyTorch could allocate there, or a vast number if it does not say."""
+    module = torch.get_device_module(device)
+    if not hasattr(module, "mem_get_info") or not defers_reuse(device):
+        return sys.maxsize
+    free, total = module.mem_get_info(device)
+    share = getattr(module, "get_per_process_memory_fraction", lambda _: 1)(device)
+    most = min(free + module.memory_reserved(device), total * share)
+    return int(most - module.memory_allocated(device))

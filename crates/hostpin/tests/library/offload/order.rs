@@ -225,3 +225,27 @@ fn dropping_tickets_and_their_engine_waits_for_no_stream_and_frees_nothing_early
         });
     });
 }
+
+#[test]
+fn memory_released_in_a_stream_is_reused_only_after_its_copy() {
+    on_simulators(|sim| {
+        let rig = warm(Options::default());
+        let [leaving, _, compute] = streams(sim);
+        let (memory, other) = (rig.filled(1, LEN), rig.gpu.alloc::<u8>(LEN).unwrap());
+        sim.hold(leaving);
+        let (mut ticket, _) = rig.offload(memory);
+        // SAFETY: the memory is used only in this stream.
+        let memory = unsafe { ticket.release_in_stream(&rig.compute) }.unwrap();
+        let reuse = rig.compute.upload(other, memory.unwrap()).unwrap();
+        assert_eq!(ticket.place(), Ok(Place::Leaving));
+        thread::scope(|scope| {
+            let reused = scope.spawn(|| sim.synchronize(compute));
+            wait_until("the stream is waited for", || {
+                sim.get("waiting") > 0 || reused.is_finished()
+            });
+            sim.release(leaving);
+        });
+        reuse.wait().unwrap();
+        rig.check_ticket(ticket, 1);
+    });
+}
