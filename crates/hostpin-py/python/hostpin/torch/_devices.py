@@ -67,7 +67,8 @@ def default_accelerator() -> Accelerator:
     """PyTorch's current device at first need, unless ``HOSTPIN_DRIVER`` says otherwise."""
     kind = accelerator_type()
     driver = None if kind is None else driver_for(kind)
-    if driver is None or os.environ.get("HOSTPIN_DRIVER", "").strip().lower() not in ("", driver):
+    named = os.environ.get("HOSTPIN_DRIVER", "").strip().lower()
+    if kind is None or driver is None or named not in ("", driver):
         return Accelerator.auto()
     return accelerator_of(torch.device(kind, device_in_use(kind)))
 
