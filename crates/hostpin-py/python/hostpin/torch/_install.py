@@ -4,13 +4,12 @@ import ctypes
 import functools
 import logging
 import threading
-import types
 
 import torch
 
 from .. import _native
 from .._errors import InUseError, UnavailableError, UnsupportedError
-from . import _build, _devices, _probe
+from . import _build, _devices, _placeholder, _probe
 
 _OLDEST = (2, 11)
 
@@ -46,7 +45,7 @@ def install(*, placeholder: bool = False) -> bool:
             raise UnsupportedError(f"cannot replace PyTorch's host allocator for {kind} devices")
         shim = load_shim()
         if kind is None:
-            _register_placeholder()
+            _placeholder.register(_table())
         _replace(shim, kind == "cuda", driver)
         _installed = True
         return True
@@ -86,23 +85,3 @@ def _replace(shim: ctypes.CDLL, cuda: bool, driver: str) -> None:
             f"{tried}: it is too late, with {in_use} of its blocks in use; "
             "call install() before the first pin_memory"
         )
-
-
-def _register_placeholder() -> None:
-    register = _build.load(_build.SHIM / "placeholder.cpp").hostpin_torch_placeholder
-    register.restype = ctypes.c_bool
-    if torch._C._get_privateuse1_backend_name() != "privateuseone" or not register(_table()):
-        raise UnavailableError("cannot register a placeholder: another back end has PrivateUse1")
-    module = types.ModuleType(f"torch.{_devices.PLACEHOLDER}")
-    vars(module).update(
-        is_available=lambda: True,
-        is_initialized=lambda: True,
-        device_count=lambda: 1,
-        current_device=lambda: 0,
-        manual_seed_all=lambda seed: None,
-        _is_in_bad_fork=lambda: False,
-    )
-    torch.utils.rename_privateuse1_backend(_devices.PLACEHOLDER)
-    torch._register_device_module(_devices.PLACEHOLDER, module)
-    # Until its first use, PyTorch ignores empty_host_cache.
-    torch.accelerator.current_device_index()
