@@ -18,7 +18,8 @@ import support
 import torch
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+PRELOADED = ["torch", "torch._dynamo", "pytest"]
+_CONTEXT.set_forkserver_preload(PRELOADED)
 
 
 needs_install = pytest.mark.skipif(torch.__version__ < "2.11", reason="install() needs 2.11")
