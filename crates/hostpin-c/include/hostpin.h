@@ -35,7 +35,7 @@ typedef struct hostpin_accelerator hostpin_accelerator;
 // A pool of pinned memory. All pools share the process's budget.
 typedef struct hostpin_pool hostpin_pool;
 
-// A range that is pinned as a whole. End its handle with `hostpin_region_close` or
+// A range that is pinned outside the pools. End its handle with `hostpin_region_close` or
 // `hostpin_region_release`.
 typedef struct hostpin_region hostpin_region;
 
@@ -67,7 +67,8 @@ typedef struct hostpin_accelerator_info {
 } hostpin_accelerator_info;
 
 // Told, on the pinning thread and every few MiB, how far the work has come. Returning `false`
-// undoes it all.
+// undoes it all. A background region keeps what it has pinned. It, and one that may grow, go on
+// calling until `hostpin_region_wait_ready` returns or `hostpin_region_close` succeeds.
 typedef bool (*hostpin_progress_callback)(void *context,
                                           size_t total,
                                           size_t faulted_in,
@@ -81,6 +82,14 @@ typedef uint32_t hostpin_tag;
 
 // A yes or no that may be left open.
 typedef uint32_t hostpin_switch;
+
+// Some of a region's bytes. This struct will never grow.
+typedef struct hostpin_range {
+  // Where they begin in the region.
+  size_t offset;
+  // How many they are.
+  size_t len;
+} hostpin_range;
 
 // How a region or a registration is pinned.
 typedef struct hostpin_pin_options {
@@ -108,6 +117,23 @@ typedef struct hostpin_pin_options {
   hostpin_switch huge_pages;
   // Makes a forked child see zeros in place of new private memory.
   hostpin_switch wipe_on_fork;
+  // Makes a forked child share new memory that a device's driver pins, so that forking copies
+  // nothing.
+  hostpin_switch share_on_fork;
+  // Leaves new memory out of core dumps.
+  hostpin_switch dont_dump;
+  // Takes an anonymous region from the vendor's pinned allocator, whatever the setting says.
+  hostpin_switch vendor_alloc;
+  // Returns a new region as soon as it is charged, and pins it from the front on another thread.
+  hostpin_switch background;
+  // Keeps addresses for a new region to grow to this length.
+  size_t max_size;
+  // Takes an anonymous or memfd region from the kernel's reserve of huge pages of this size.
+  size_t huge_page_size;
+  // Pins only these parts of a new region. Copies elsewhere in it are staged.
+  const struct hostpin_range *only;
+  // How many parts `only` has.
+  size_t only_count;
 } hostpin_pin_options;
 
 // Whether memory is pinned, and by whom. It is never reported better than it is.
@@ -185,6 +211,11 @@ typedef struct hostpin_pool_options {
   hostpin_switch vendor_alloc;
   // The most that it has pinned at once, or 0 for no cap but the budget.
   uint64_t max_pinned;
+  // Makes a forked child share the memory that a device's driver pins, so that forking copies
+  // nothing.
+  hostpin_switch share_on_fork;
+  // Must be 0.
+  uint32_t reserved;
 } hostpin_pool_options;
 
 // What a region is made of. New memory holds zeros.
@@ -222,6 +253,8 @@ typedef struct hostpin_region_info {
   int32_t fd;
   // 1 if it may be written, and otherwise 0.
   uint32_t writable;
+  // How many of its bytes are pinned so far, from the front.
+  size_t ready_bytes;
 } hostpin_region_info;
 
 // One of a region's registrations. This struct will never grow.
@@ -436,6 +469,8 @@ typedef struct hostpin_api {
                                      const struct hostpin_pool_options *options,
                                      struct hostpin_pool **pool);
   hostpin_status (*node_stats_json)(char *text, size_t capacity, size_t *len);
+  hostpin_status (*region_wait_ready)(struct hostpin_region *region, bool *all_pinned);
+  hostpin_status (*region_grow)(struct hostpin_region *region, size_t new_len);
 } hostpin_api;
 
 // Not pinned.
@@ -470,6 +505,9 @@ typedef struct hostpin_api {
 
 // It is managed memory, which the vendor moves as it sees fit.
 #define HOSTPIN_REASON_MANAGED 6
+
+// It is a region of which only a part is pinned: so far, or as was asked.
+#define HOSTPIN_REASON_PARTIAL 7
 
 // Something is lost.
 #define HOSTPIN_LOG_ERROR 1
@@ -525,6 +563,10 @@ typedef struct hostpin_api {
 
 // The whole of the open file `fd`, which stays the caller's. It is writable if `fd` is.
 #define HOSTPIN_BACKING_FD 5
+
+// The same as `HOSTPIN_BACKING_SHARED`, but it is freed once its last user has gone. If that one
+// was killed, the next process of the same user to open any shared memory frees it.
+#define HOSTPIN_BACKING_TRANSIENT 6
 
 // The call succeeded.
 #define HOSTPIN_OK 0
@@ -736,8 +778,8 @@ hostpin_status hostpin_pool_reserve(struct hostpin_pool *pool, size_t len);
 // Gives back this pool's idle memory, as `hostpin_trim` does for all.
 hostpin_status hostpin_pool_trim(struct hostpin_pool *pool);
 
-// Maps `backing`, faults it in on several threads, and pins it. `options` may be NULL. If any
-// chunk fails, nothing stays pinned.
+// Maps `backing`, faults it in on several threads, and pins it. `options` may be NULL. If that
+// fails, nothing stays pinned.
 hostpin_status hostpin_region_create(struct hostpin_accelerator *accelerator,
                                      const struct hostpin_backing *backing,
                                      const struct hostpin_pin_options *options,
@@ -756,6 +798,15 @@ hostpin_status hostpin_region_register(struct hostpin_accelerator *accelerator,
 // Fills `info` with the facts about a region.
 hostpin_status hostpin_region_get_info(struct hostpin_region *region,
                                        struct hostpin_region_info *info);
+
+// Waits until no more of a region is being pinned. It fails after a cancellation, or a failure that
+// the policy does not allow; the region's bytes and copies work all the same. `all_pinned`, which
+// may be NULL, is told whether all was pinned that was to be.
+hostpin_status hostpin_region_wait_ready(struct hostpin_region *region, bool *all_pinned);
+
+// Makes a region `new_len` bytes long, up to its `max_size`, without moving it. The new bytes are
+// pinned as the first were. After an error the region is as it was.
+hostpin_status hostpin_region_grow(struct hostpin_region *region, size_t new_len);
 
 // Lists a region's registrations in order, with the addresses that `accelerator`, any device of
 // its driver, uses. At most `capacity` are written, and `count` is how many there are. `chunks`

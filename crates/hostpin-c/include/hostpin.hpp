@@ -367,9 +367,14 @@ class region {
   std::byte *data() const noexcept {
     return handle_ ? static_cast<std::byte *>(info_.start) : nullptr;
   }
-  size_t size() const noexcept { return handle_ ? info_.len : 0; }
+  size_t size() const noexcept { return handle_ ? now().len : 0; }
   int fd() const noexcept { return handle_ ? info_.fd : -1; }
-  hostpin_state state() const noexcept { return handle_ ? info_.state : HOSTPIN_STATE_PAGEABLE; }
+  hostpin_state state() const noexcept { return handle_ ? now().state : HOSTPIN_STATE_PAGEABLE; }
+  size_t ready_bytes() const noexcept { return handle_ ? now().ready_bytes : 0; }
+
+  // Waits until no more is being pinned, and says whether all was pinned that was to be.
+  bool wait_ready() const { return detail::result<bool>(hostpin_region_wait_ready, get()); }
+  void grow(size_t new_len) const { check(hostpin_region_grow(get(), new_len)); }
 
   std::vector<hostpin_chunk> chunks(accelerator device) const {
     std::vector<hostpin_chunk> all(
@@ -387,6 +392,12 @@ class region {
   hostpin_region *get() const noexcept { return handle_.get(); }
 
  private:
+  // A forked child cannot ask, and gets the facts from when the region was made.
+  hostpin_region_info now() const noexcept {
+    hostpin_region_info info = info_;
+    return hostpin_region_get_info(get(), &info) == HOSTPIN_OK ? info : info_;
+  }
+
   detail::owner<hostpin_region, hostpin_region_release> handle_;
   hostpin_region_info info_;
 };

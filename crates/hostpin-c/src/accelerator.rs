@@ -48,6 +48,8 @@ pub const HOSTPIN_REASON_POLICY: hostpin_reason = 4;
 pub const HOSTPIN_REASON_EMPTY: hostpin_reason = 5;
 /// It is managed memory, which the vendor moves as it sees fit.
 pub const HOSTPIN_REASON_MANAGED: hostpin_reason = 6;
+/// It is a region of which only a part is pinned: so far, or as was asked.
+pub const HOSTPIN_REASON_PARTIAL: hostpin_reason = 7;
 
 /// The facts about a device. Its text lasts as long as the process.
 #[derive(Debug, Clone, Copy)]
@@ -86,6 +88,7 @@ pub(crate) fn describe(state: PinState) -> (hostpin_state, hostpin_reason) {
         PinState::Pageable(Reason::Driver) => pageable(HOSTPIN_REASON_DRIVER),
         PinState::Pageable(Reason::Empty) => pageable(HOSTPIN_REASON_EMPTY),
         PinState::Pageable(Reason::Managed) => pageable(HOSTPIN_REASON_MANAGED),
+        PinState::Pageable(Reason::Partial) => pageable(HOSTPIN_REASON_PARTIAL),
         _ => pageable(HOSTPIN_REASON_POLICY),
     }
 }

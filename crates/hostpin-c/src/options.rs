@@ -8,7 +8,7 @@ use std::time::Duration;
 use hostpin::{AllocOptions, Numa, PinOptions, Policy, PoolOptions, Tag};
 
 use crate::args::{self, Context, Prefixed};
-use crate::status::{Failure, Result, enter, hostpin_status};
+use crate::status::{Failure, HOSTPIN_ERROR_UNSUPPORTED, Result, enter, hostpin_status};
 
 /// What happens when memory cannot be pinned.
 pub type hostpin_policy = u32;
@@ -34,7 +34,8 @@ pub const HOSTPIN_OFF: hostpin_switch = 2;
 pub type hostpin_tag = u32;
 
 /// Told, on the pinning thread and every few MiB, how far the work has come. Returning `false`
-/// undoes it all.
+/// undoes it all. A background region keeps what it has pinned. It, and one that may grow, go on
+/// calling until `hostpin_region_wait_ready` returns or `hostpin_region_close` succeeds.
 pub type hostpin_progress_callback = Option<
     unsafe extern "C" fn(
         context: *mut c_void,
@@ -86,6 +87,11 @@ pub struct hostpin_pool_options {
     pub vendor_alloc: hostpin_switch,
     /// The most that it has pinned at once, or 0 for no cap but the budget.
     pub max_pinned: u64,
+    /// Makes a forked child share the memory that a device's driver pins, so that forking copies
+    /// nothing.
+    pub share_on_fork: hostpin_switch,
+    /// Must be 0.
+    pub reserved: u32,
 }
 
 /// How a region or a registration is pinned.
@@ -117,6 +123,33 @@ pub struct hostpin_pin_options {
     pub huge_pages: hostpin_switch,
     /// Makes a forked child see zeros in place of new private memory.
     pub wipe_on_fork: hostpin_switch,
+    /// Makes a forked child share new memory that a device's driver pins, so that forking copies
+    /// nothing.
+    pub share_on_fork: hostpin_switch,
+    /// Leaves new memory out of core dumps.
+    pub dont_dump: hostpin_switch,
+    /// Takes an anonymous region from the vendor's pinned allocator, whatever the setting says.
+    pub vendor_alloc: hostpin_switch,
+    /// Returns a new region as soon as it is charged, and pins it from the front on another thread.
+    pub background: hostpin_switch,
+    /// Keeps addresses for a new region to grow to this length.
+    pub max_size: usize,
+    /// Takes an anonymous or memfd region from the kernel's reserve of huge pages of this size.
+    pub huge_page_size: usize,
+    /// Pins only these parts of a new region. Copies elsewhere in it are staged.
+    pub only: *const hostpin_range,
+    /// How many parts `only` has.
+    pub only_count: usize,
+}
+
+/// Some of a region's bytes. This struct will never grow.
+#[derive(Debug, Clone, Copy)]
+#[repr(C)]
+pub struct hostpin_range {
+    /// Where they begin in the region.
+    pub offset: usize,
+    /// How many they are.
+    pub len: usize,
 }
 
 // SAFETY: it begins with its size, and its fields are plain numbers that leave no gap.
@@ -226,7 +259,17 @@ pub(crate) unsafe fn pool_options(given: *const hostpin_pool_options) -> Result<
     let given = unsafe { args::read(given, "options") }?;
     // SAFETY: the crate's contract.
     let (name, numa) = unsafe { (args::optional_text(given.name, "name")?, numa(given.numa)?) };
+    if given.reserved != 0 {
+        return Err(Failure::new(
+            HOSTPIN_ERROR_UNSUPPORTED,
+            "`reserved` is not 0",
+        ));
+    }
     Ok(PoolOptions::default()
+        .set(
+            switch(given.share_on_fork, "share_on_fork")?,
+            PoolOptions::share_on_fork,
+        )
         .set(name, PoolOptions::name)
         .set(numa, PoolOptions::numa)
         .set(unless_zero(given.max_cached), PoolOptions::max_cached)
@@ -252,7 +295,36 @@ pub(crate) unsafe fn pin_options(given: *const hostpin_pin_options) -> Result<Pi
     // SAFETY: the crate's contract.
     let numa = unsafe { numa(given.numa) }?;
     let context = Context::new(given.progress_context);
+    let only = match (given.only.is_null(), given.only_count) {
+        (true, 0) => None,
+        (true, _) => return Err(args::null("only")),
+        // SAFETY: the crate's contract.
+        (false, count) => Some(unsafe { std::slice::from_raw_parts(given.only, count) }),
+    };
+    let offsets = |it: &hostpin_range| it.offset..it.offset.saturating_add(it.len);
     Ok(PinOptions::default()
+        .set(
+            only.map(|parts| parts.iter().map(offsets)),
+            PinOptions::only,
+        )
+        .set(unless_zero(given.max_size), PinOptions::max_size)
+        .set(
+            unless_zero(given.huge_page_size),
+            PinOptions::huge_page_size,
+        )
+        .set(
+            switch(given.share_on_fork, "share_on_fork")?,
+            PinOptions::share_on_fork,
+        )
+        .set(switch(given.dont_dump, "dont_dump")?, PinOptions::dont_dump)
+        .set(
+            switch(given.vendor_alloc, "vendor_alloc")?,
+            PinOptions::vendor_alloc,
+        )
+        .set(
+            switch(given.background, "background")?,
+            PinOptions::background,
+        )
         .tag(tag(given.tag)?)
         .set(numa, PinOptions::numa)
         .set(unless_zero(given.chunk), PinOptions::chunk)
@@ -270,7 +342,7 @@ pub(crate) unsafe fn pin_options(given: *const hostpin_pin_options) -> Result<Pi
         )
         .set(given.progress, |options, callback| {
             options.progress(move |done| {
-                // SAFETY: the caller gave the two together, for the length of its call.
+                // SAFETY: the caller gave the two together, for as long as it may be called.
                 match unsafe {
                     callback(context.get(), done.total, done.faulted_in, done.registered)
                 } {

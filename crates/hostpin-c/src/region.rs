@@ -1,4 +1,4 @@
-//! Regions: large, shared or file-backed ranges, pinned as a whole outside the pools.
+//! Regions: large, shared or file-backed ranges, pinned outside the pools.
 
 use std::ffi::{OsStr, c_char, c_void};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -14,7 +14,7 @@ use crate::handles::{Handles, fresh};
 use crate::options::{hostpin_pin_options, hostpin_switch, pin_options, switch};
 use crate::status::{Failure, HOSTPIN_ERROR_IN_USE, Result, enter, hostpin_status};
 
-/// A range that is pinned as a whole. End its handle with `hostpin_region_close` or
+/// A range that is pinned outside the pools. End its handle with `hostpin_region_close` or
 /// `hostpin_region_release`.
 #[derive(Debug)]
 pub struct hostpin_region {
@@ -36,6 +36,9 @@ pub const HOSTPIN_BACKING_SHARED: hostpin_backing_kind = 3;
 pub const HOSTPIN_BACKING_FILE: hostpin_backing_kind = 4;
 /// The whole of the open file `fd`, which stays the caller's. It is writable if `fd` is.
 pub const HOSTPIN_BACKING_FD: hostpin_backing_kind = 5;
+/// The same as `HOSTPIN_BACKING_SHARED`, but it is freed once its last user has gone. If that one
+/// was killed, the next process of the same user to open any shared memory frees it.
+pub const HOSTPIN_BACKING_TRANSIENT: hostpin_backing_kind = 6;
 
 /// A region's memory. Its kind says which other fields count.
 #[derive(Debug, Clone, Copy)]
@@ -75,6 +78,8 @@ pub struct hostpin_region_info {
     pub fd: i32,
     /// 1 if it may be written, and otherwise 0.
     pub writable: u32,
+    /// How many of its bytes are pinned so far, from the front.
+    pub ready_bytes: usize,
 }
 
 /// One of a region's registrations. This struct will never grow.
@@ -111,6 +116,11 @@ unsafe fn read_backing(given: *const hostpin_backing) -> Result<Backing> {
             name: unsafe { args::text(given.name, "name") }?.to_owned(),
             len: given.len,
         },
+        HOSTPIN_BACKING_TRANSIENT => Backing::Transient {
+            // SAFETY: the crate's contract.
+            name: unsafe { args::text(given.name, "name") }?.to_owned(),
+            len: given.len,
+        },
         HOSTPIN_BACKING_FILE => Backing::File {
             // SAFETY: the crate's contract.
             path: OsStr::from_bytes(unsafe { args::c_str(given.name, "name") }?.to_bytes()).into(),
@@ -139,8 +149,8 @@ fn duplicate(fd: i64) -> Result<OwnedFd> {
     }
 }
 
-/// Maps `backing`, faults it in on several threads, and pins it. `options` may be NULL. If any
-/// chunk fails, nothing stays pinned.
+/// Maps `backing`, faults it in on several threads, and pins it. `options` may be NULL. If that
+/// fails, nothing stays pinned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hostpin_region_create(
     accelerator: *mut hostpin_accelerator,
@@ -202,10 +212,39 @@ pub unsafe extern "C" fn hostpin_region_get_info(
             reason,
             fd: region.fd().map_or(-1, |fd| fd.as_raw_fd()),
             writable: region.is_writable().into(),
+            ready_bytes: region.ready_bytes(),
         };
         // SAFETY: the crate's contract.
         unsafe { args::write(ours, info, "info") }
     })
+}
+
+/// Waits until no more of a region is being pinned. It fails after a cancellation, or a failure that
+/// the policy does not allow; the region's bytes and copies work all the same. `all_pinned`, which
+/// may be NULL, is told whether all was pinned that was to be.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hostpin_region_wait_ready(
+    region: *mut hostpin_region,
+    all_pinned: *mut bool,
+) -> hostpin_status {
+    enter(|| {
+        let outcome = REGIONS.get(region)?.wait_ready();
+        // SAFETY: the crate's contract.
+        if let Ok(out) = unsafe { args::place(all_pinned, "all_pinned") } {
+            out.write(matches!(outcome, Ok(true)));
+        }
+        Ok(outcome.map(drop)?)
+    })
+}
+
+/// Makes a region `new_len` bytes long, up to its `max_size`, without moving it. The new bytes are
+/// pinned as the first were. After an error the region is as it was.
+#[unsafe(no_mangle)]
+pub extern "C" fn hostpin_region_grow(
+    region: *mut hostpin_region,
+    new_len: usize,
+) -> hostpin_status {
+    enter(|| Ok(REGIONS.get(region)?.grow(new_len)?))
 }
 
 /// Lists a region's registrations in order, with the addresses that `accelerator`, any device of

@@ -212,6 +212,9 @@ pub struct hostpin_api {
     ) -> hostpin_status,
     pub node_stats_json:
         unsafe extern "C" fn(text: *mut c_char, capacity: usize, len: *mut usize) -> hostpin_status,
+    pub region_wait_ready:
+        unsafe extern "C" fn(region: *mut hostpin_region, all_pinned: *mut bool) -> hostpin_status,
+    pub region_grow: extern "C" fn(region: *mut hostpin_region, new_len: usize) -> hostpin_status,
 }
 
 static API: hostpin_api = hostpin_api {
@@ -271,6 +274,8 @@ static API: hostpin_api = hostpin_api {
     fence_at_free: hostpin_fence_at_free,
     pool_create_over: hostpin_pool_create_over,
     node_stats_json: hostpin_node_stats_json,
+    region_wait_ready: hostpin_region_wait_ready,
+    region_grow: hostpin_region_grow,
 };
 
 /// The table of this copy of hostpin, for a Rust library to hand to native code.

@@ -6,13 +6,14 @@ use hostpin::{DeviceSpan, MemoryKind, Numa, Policy, PoolOptions};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::arguments::{Named, Size, natural, pin_with};
+use crate::arguments::{Named, Size, natural};
 use crate::buffer_protocol::Bytes;
 use crate::device::{Accelerator, AddressInfo, DeviceInfo};
 use crate::device_memory::DeviceMemory;
 use crate::foreign::Foreign;
 use crate::interpreter::{Slow, call};
 use crate::layout::Layout;
+use crate::pin_options::{pin_and_watch, pin_with};
 use crate::pool::{Buffer, Pool};
 use crate::region::{Backing, Region, Unified};
 use crate::transfer::{BorrowedHost, Stream};
@@ -81,7 +82,7 @@ impl Accelerator {
 
     #[pyo3(signature = (
         name = None, *, policy = None, numa = None, huge_pages = None, wipe_on_fork = None,
-        vendor_alloc = None, max_cached = None, max_pinned = None,
+        vendor_alloc = None, max_cached = None, max_pinned = None, share_on_fork = None,
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new_pool(
@@ -95,6 +96,7 @@ impl Accelerator {
         vendor_alloc: Option<bool>,
         max_cached: Option<Size>,
         max_pinned: Option<Size>,
+        share_on_fork: Option<bool>,
     ) -> PyResult<Pool> {
         let mut options = PoolOptions::default();
         options = name.into_iter().fold(options, PoolOptions::name);
@@ -104,6 +106,7 @@ impl Accelerator {
             .into_iter()
             .fold(options, PoolOptions::huge_pages);
         options = (wipe_on_fork.into_iter()).fold(options, PoolOptions::wipe_on_fork);
+        options = (share_on_fork.into_iter()).fold(options, PoolOptions::share_on_fork);
         options = (vendor_alloc.into_iter()).fold(options, PoolOptions::vendor_alloc);
         options = (max_cached.into_iter()).fold(options, |o, it| o.max_cached(it.0 as u64));
         options = (max_pinned.into_iter()).fold(options, |o, it| o.max_pinned(it.0 as u64));
@@ -117,8 +120,9 @@ impl Accelerator {
         options: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, Region>> {
         let (py, backing) = (backing.py(), Backing::read(backing)?);
-        let region = pin_with(py, options, |options| self.0.region(backing, options))?;
-        Region::wrap(py, region, true)
+        let (region, watcher) =
+            pin_and_watch(py, options, |options| self.0.region(backing, options))?;
+        Region::wrap(py, region, true, watcher)
     }
 
     #[pyo3(signature = (owner, **options))]

@@ -37,7 +37,7 @@ pub(crate) unsafe fn export(
         &mut *view
     };
     let (memory, wants) = (object.get(), |flag| flags & flag == flag);
-    let layout = &memory.layout;
+    let layout = memory.layout();
     if wants(ffi::PyBUF_WRITABLE) && !memory.writable {
         return Err(PyBufferError::new_err("the memory is read-only"));
     }
@@ -54,7 +54,7 @@ pub(crate) unsafe fn export(
         shape: layout.shape().iter().map(|n| *n as isize).collect(),
         strides: (layout.strides().iter().map(|n| *n as isize * size)).collect(),
     }));
-    view.buf = match memory.address {
+    view.buf = match memory.start() {
         0 => ptr::dangling_mut::<u128>().cast(),
         address => ptr::with_exposed_provenance_mut(address),
     };
@@ -117,10 +117,11 @@ impl Bytes {
         let gaps = || invalid(py, "the memory is not contiguous");
         if let Ok(ours) = object.cast::<HostMemory>() {
             let memory = ours.get();
-            return match memory.layout.is_dense() {
+            return match memory.layout().is_dense() {
                 true => Ok(Self {
-                    address: memory.address,
-                    len: memory.layout.extent,
+                    // The length is read first, since an empty region has no address until it grows.
+                    len: memory.layout().extent,
+                    address: memory.start(),
                     writable: memory.writable,
                     foreign: None,
                     ours: Some(memory.handle.share(py)?),

@@ -92,9 +92,9 @@ pub(crate) fn export<'py>(
     memory: &HostMemory,
     versioned: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (owner, layout) = (memory.handle.share(py)?, memory.layout.clone());
+    let (owner, layout) = (memory.handle.share(py)?, memory.layout().into_owned());
     let tensor = Tensor {
-        data: ptr::with_exposed_provenance_mut(memory.address),
+        data: ptr::with_exposed_provenance_mut(memory.start()),
         device: HOST.into(),
         ndim: layout.shape().len() as i32,
         code: layout.dtype.code,

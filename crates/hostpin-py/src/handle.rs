@@ -4,8 +4,9 @@
 //! running calls, which it cannot see, share the `Owner` inside. When the last of them has gone,
 //! the core decides when the memory may go.
 
+use std::borrow::Cow;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use hostpin::bindings::Usage;
 use hostpin::{Fence, PinState};
@@ -17,7 +18,7 @@ use crate::collector::Latch;
 use crate::error::invalid;
 use crate::foreign::Foreign;
 use crate::interpreter::{Kept, Slow};
-use crate::layout::Layout;
+use crate::layout::{BYTE, Layout};
 
 pub(crate) enum Owner {
     Buffer(hostpin::Buffer<u8>),
@@ -109,9 +110,10 @@ pub(crate) struct HostMemory {
     pub(crate) handle: Arc<Handle>,
     /// A view keeps the region that shows the collector a registered object, since only one may.
     pub(crate) parent: Option<Py<Self>>,
-    /// This is 0 if it has no bytes.
-    pub(crate) address: usize,
-    pub(crate) layout: Layout,
+    start: usize,
+    layout: Layout,
+    /// A region that has grown has this many bytes, in place of those of its layout.
+    grown_to: AtomicUsize,
     pub(crate) writable: bool,
     /// The user of an export may release it, and keep only the address and this object.
     pub(crate) has_exported: AtomicBool,
@@ -139,16 +141,38 @@ impl HostMemory {
         });
         Ok(Self {
             parent,
-            ..Self::at(handle, memory.address + offset, layout, memory.writable)
+            ..Self::at(handle, memory.start + offset, layout, memory.writable)
         })
+    }
+
+    pub(crate) fn layout(&self) -> Cow<'_, Layout> {
+        match self.grown_to.load(Ordering::Acquire) {
+            0 => Cow::Borrowed(&self.layout),
+            bytes => Cow::Owned(Layout::flat(BYTE, bytes)),
+        }
+    }
+
+    /// Its first address, or 0 if it has no bytes.
+    pub(crate) fn start(&self) -> usize {
+        if self.layout().extent == 0 {
+            0
+        } else {
+            self.start
+        }
+    }
+
+    /// Notes that its region has grown to `bytes`. Views and exports keep their lengths.
+    pub(crate) fn lengthen(&self, bytes: usize) {
+        self.grown_to.fetch_max(bytes, Ordering::Release);
     }
 
     fn at(handle: Arc<Handle>, start: usize, layout: Layout, writable: bool) -> Self {
         Self {
             handle,
             parent: None,
-            address: if layout.extent == 0 { 0 } else { start },
+            start,
             layout,
+            grown_to: AtomicUsize::new(0),
             writable,
             has_exported: AtomicBool::new(false),
         }

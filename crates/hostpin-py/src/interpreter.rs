@@ -1,6 +1,7 @@
 //! The GIL: every call into hostpin gives it up, destructors too.
 //!
-//! hostpin's own threads never take it. What they have for Python goes through the mailbox.
+//! hostpin's own threads take it only to report a background region's progress to a callback.
+//! Whatever else they have for Python goes through the mailbox.
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;

@@ -26,7 +26,7 @@ static NEWEST: AtomicPtr<Task> = AtomicPtr::new(ptr::null_mut());
 static OPEN: AtomicBool = AtomicBool::new(true);
 /// The main thread has been asked to deliver, and has not yet begun.
 static DELIVERY_REQUESTED: AtomicBool = AtomicBool::new(false);
-/// This many threads may be calling into the interpreter to ask for a delivery.
+/// This many threads may be calling into the interpreter without having been called by it.
 static REQUESTING_THREADS: AtomicUsize = AtomicUsize::new(0);
 
 pub(crate) fn is_open() -> bool {
@@ -52,6 +52,14 @@ pub(crate) fn on_python_thread<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<
             done
         }
     })
+}
+
+/// Runs `work` with the GIL, unless Python is shutting down. The caller holds no lock.
+pub(crate) fn on_any_thread<T>(work: impl FnOnce(Python<'_>) -> T) -> Option<T> {
+    REQUESTING_THREADS.fetch_add(1, SeqCst);
+    let done = is_open().then(|| Python::try_attach(work)).flatten();
+    REQUESTING_THREADS.fetch_sub(1, SeqCst);
+    done
 }
 
 pub(crate) fn post(work: impl FnOnce(Python<'_>) + Send + 'static) {
@@ -106,7 +114,7 @@ pub(crate) fn shut_down(py: Python<'_>) {
     OPEN.store(false, SeqCst);
     let started = Instant::now();
     while REQUESTING_THREADS.load(SeqCst) != 0 && started.elapsed() < SHUTDOWN_GRACE {
-        std::thread::yield_now();
+        py.detach(std::thread::yield_now);
     }
     deliver(py);
 }

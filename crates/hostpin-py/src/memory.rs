@@ -21,27 +21,27 @@ use crate::{buffer_protocol, dlpack};
 impl HostMemory {
     #[getter]
     fn address(&self, py: Python<'_>) -> PyResult<usize> {
-        self.handle.share(py).map(|_| self.address)
+        self.handle.share(py).map(|_| self.start())
     }
 
     #[getter]
     fn nbytes(&self) -> usize {
-        self.layout.nbytes()
+        self.layout().nbytes()
     }
 
     #[getter]
     fn dtype(&self) -> &'static str {
-        self.layout.dtype.name
+        self.layout().dtype.name
     }
 
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.layout.shape())
+        PyTuple::new(py, self.layout().shape())
     }
 
     #[getter]
     fn strides<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.layout.strides())
+        PyTuple::new(py, self.layout().strides())
     }
 
     #[getter]
@@ -85,7 +85,7 @@ impl HostMemory {
         strides: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
         let (py, memory) = (this.py(), this.get());
-        let (offset, room) = (offset.0, memory.layout.extent);
+        let (offset, room) = (offset.0, memory.layout().extent);
         let rest = room.saturating_sub(offset);
         let layout = match (shape, strides) {
             (Some(shape), _) => Layout::read(shape, dtype, strides)?,
@@ -101,7 +101,7 @@ impl HostMemory {
             let message = format!("{bytes} bytes of {name} at offset {offset} do not fit {room}");
             return Err(invalid(py, message));
         }
-        if !(memory.address + offset).is_multiple_of(size) {
+        if !(memory.start() + offset).is_multiple_of(size) {
             let message = format!("offset {offset} is not aligned for {name}");
             return Err(invalid(py, message));
         }
@@ -154,14 +154,15 @@ impl HostMemory {
     }
 
     fn __len__(&self) -> PyResult<usize> {
-        let first = self.layout.shape().first().map(|count| *count as usize);
+        let first = (self.layout().shape().first()).map(|count| *count as usize);
         first.ok_or_else(|| PyTypeError::new_err("a scalar has no length"))
     }
 
     fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
         let (class, memory) = (this.get_type().name()?, this.get());
         let state = memory.state(this.py()).unwrap_or("closed");
-        let (dtype, shape) = (memory.dtype(), memory.layout.shape());
+        let layout = memory.layout();
+        let (dtype, shape) = (layout.dtype.name, layout.shape());
         Ok(format!("<hostpin.{class} {dtype}{shape:?}, {state}>"))
     }
 }

@@ -7,6 +7,7 @@ use crate::arguments::{Named, Size, seconds};
 use crate::device::Accelerator;
 use crate::handle::{HostMemory, Owner};
 use crate::interpreter::{Slow, call};
+use crate::interrupts::interruptibly;
 use crate::layout::Layout;
 
 /// Memory from a pool, to which it returns.
@@ -68,7 +69,7 @@ impl Pool {
         if let Some(Named(policy)) = policy {
             options = options.policy(policy);
         }
-        let buffer = call(py, || {
+        let buffer = interruptibly(py, || {
             let tag = tag.map_or(Ok(Tag::default()), Tag::new)?;
             let mut buffer = self.get()?.alloc_with(layout.extent, &options.tag(tag))?;
             // Copies and native code know the buffer only by its address.
@@ -80,7 +81,7 @@ impl Pool {
     }
 
     fn reserve(&self, py: Python<'_>, nbytes: Size) -> PyResult<()> {
-        call(py, || self.get()?.reserve(nbytes.0))
+        interruptibly(py, || self.get()?.reserve(nbytes.0))
     }
 
     fn trim(&self, py: Python<'_>) -> PyResult<()> {

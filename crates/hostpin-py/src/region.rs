@@ -10,8 +10,9 @@ use hostpin::bindings::{self, Usage};
 use hostpin::{Advice, Error, ErrorKind, Location, PinOptions, Policy, PoolOptions};
 use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyDict, PyTuple, PyWeakrefReference};
+use pyo3::{PyTraverseError, PyVisit};
 
-use crate::arguments::{Size, pin_with};
+use crate::arguments::Size;
 use crate::buffer_protocol::Bytes;
 use crate::collector;
 use crate::device::Accelerator;
@@ -19,6 +20,7 @@ use crate::error::{invalid, raise};
 use crate::handle::{Handle, HostMemory, Owner, Registered};
 use crate::interpreter::{Slow, call, released};
 use crate::layout::{BYTE, Layout};
+use crate::pin_options::{Watcher, pin_with};
 use crate::pool::Pool;
 use crate::transfer::Stream;
 
@@ -61,6 +63,14 @@ impl Backing {
     #[staticmethod]
     fn shared(name: String, nbytes: Size) -> Self {
         Self::of(move || hostpin::Backing::Shared {
+            name: name.clone(),
+            len: nbytes.0,
+        })
+    }
+
+    #[staticmethod]
+    fn transient(name: String, nbytes: Size) -> Self {
+        Self::of(move || hostpin::Backing::Transient {
             name: name.clone(),
             len: nbytes.0,
         })
@@ -127,7 +137,7 @@ fn chunks(chunks: &[hostpin::Chunk]) -> Vec<Chunk> {
 /// This keeps the bytes of an unpinned region mapped.
 type Unpinned = Slow<Box<dyn Send + Sync>>;
 
-/// Bytes that are pinned as a whole, outside the pools.
+/// Long-lived bytes that are pinned outside the pools.
 #[pyclass(module = "hostpin", frozen, extends = HostMemory)]
 #[derive(Default)]
 pub(crate) struct Region {
@@ -136,6 +146,7 @@ pub(crate) struct Region {
     unpinned: OnceLock<Unpinned>,
     /// The collector is not shown this weak reference, so it calls back before any finaliser.
     on_garbage: OnceLock<Py<PyWeakrefReference>>,
+    watcher: Watcher,
 }
 
 impl Region {
@@ -143,11 +154,15 @@ impl Region {
         py: Python<'_>,
         region: hostpin::Region,
         writable: bool,
+        watcher: Watcher,
     ) -> PyResult<Bound<'_, Self>> {
         let layout = Layout::flat(BYTE, region.len());
         let writable = writable && region.is_writable();
         let memory = HostMemory::new(Owner::Region(Box::new(region)), layout, writable);
-        let region = PyClassInitializer::from(memory).add_subclass(Self::default());
+        let region = PyClassInitializer::from(memory).add_subclass(Self {
+            watcher,
+            ..Self::default()
+        });
         Bound::new(py, region)
     }
 
@@ -170,7 +185,7 @@ impl Region {
             unsafe { accelerator.register_region(start, len, (owner, ours), options) }
         })?;
         let usage = Arc::new(Usage::of(&region));
-        let region = Self::wrap(py, region, bytes.writable)?;
+        let region = Self::wrap(py, region, bytes.writable, Watcher::default())?;
         if let Some(foreign) = collectable {
             let handle = &region.as_super().get().handle;
             let (weak, range) = (Arc::downgrade(handle), (bytes.address, bytes.len));
@@ -192,7 +207,7 @@ impl Region {
         work: impl FnOnce(&hostpin::Region) -> hostpin::Result<T> + Send,
     ) -> PyResult<T> {
         match &**this.as_super().get().handle.share(this.py())? {
-            Owner::Region(region) => call(this.py(), || work(region)),
+            Owner::Region(region) => this.get().watcher.call(this.py(), || work(region)),
             _ => Err(invalid(this.py(), "it is not a region")),
         }
     }
@@ -216,6 +231,25 @@ impl Region {
         let options = (name.into_iter()).fold(PoolOptions::default(), PoolOptions::name);
         // SAFETY: this package makes no slice of a block that has a user.
         Self::with(this, |region| unsafe { region.new_pool(options) }).map(Pool::new)
+    }
+
+    #[getter]
+    fn ready_bytes(this: &Bound<'_, Self>) -> PyResult<usize> {
+        Self::with(this, |region| Ok(region.ready_bytes()))
+    }
+
+    fn wait_ready(this: &Bound<'_, Self>) -> PyResult<bool> {
+        Self::with(this, hostpin::Region::wait_ready)
+    }
+
+    fn grow(this: &Bound<'_, Self>, new_size: Size) -> PyResult<()> {
+        Self::with(this, |region| region.grow(new_size.0))?;
+        this.as_super().get().lengthen(new_size.0);
+        Ok(())
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.watcher.traverse(&visit)
     }
 
     #[getter]

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 pub use accelerator_api::Direction;
 
+pub use crate::base::interrupt::watch_for_interrupts;
 use crate::base::{Failed, PinState, Reason, Result, process};
 use crate::lifetime::{Fence, Hold, Kind, LastFence, Record, index};
 use crate::memory::Region;

@@ -17,7 +17,9 @@ _Size: TypeAlias = int | str
 _Counts: TypeAlias = int | tuple[int, ...] | list[int]
 _Policy: TypeAlias = Literal["require", "prefer", "never"]
 _State: TypeAlias = Literal["registered", "locked", "foreign", "pageable"]
-_Reason: TypeAlias = Literal["budget", "memlock", "driver", "policy", "empty", "managed", "forked"]
+_Reason: TypeAlias = Literal[
+    "budget", "memlock", "driver", "policy", "empty", "managed", "forked", "partial"
+]
 _Numa: TypeAlias = Literal["device", "off", "interleave"] | int
 _Location: TypeAlias = Literal["host", "device"]
 _Fence: TypeAlias = StreamFence | Event | Transfer | Callable[[], object]
@@ -44,7 +46,23 @@ class _PinOptions(TypedDict, total=False):
     wipe_on_fork: bool
     """Makes a forked child see zeros in place of new private memory."""
     progress: Callable[[int, int, int], object] | None
-    """Gets the total, faulted-in and registered bytes. An exception undoes the pin."""
+    """Gets the total, faulted-in and registered bytes. An exception cancels the pin."""
+    share_on_fork: bool | None
+    """Makes a forked child share new memory that a device's driver pins, in place of a copy."""
+    dont_dump: bool
+    """Leaves new memory out of core dumps."""
+    vendor_alloc: bool
+    """Takes new anonymous memory from the vendor's own pinned allocator."""
+
+class _RegionOptions(_PinOptions, total=False):
+    background: bool
+    """Returns as soon as it is charged, and pins it from the front on another thread."""
+    max_size: _Size | None
+    """Keeps addresses for it to ``grow`` to this size."""
+    only: Iterable[tuple[_Size, _Size]] | None
+    """Pins only these parts, each an offset and a length. Copies elsewhere are staged."""
+    huge_page_size: _Size | None
+    """Takes it from the kernel's reserve of huge pages of this size, such as ``1GiB``."""
 
 class _EngineOptions(TypedDict, total=False):
     pin_memory: bool
@@ -111,12 +129,13 @@ class Accelerator:
         vendor_alloc: bool | None = None,
         max_cached: _Size | None = None,
         max_pinned: _Size | None = None,
+        share_on_fork: bool | None = None,
     ) -> Pool:
         """A separate pool. What is not given follows the settings.
 
         ``max_pinned`` caps what this pool has pinned at once. At the cap, ``policy`` decides.
         """
-    def region(self, backing: Backing | _Size, **options: Unpack[_PinOptions]) -> Region:
+    def region(self, backing: Backing | _Size, **options: Unpack[_RegionOptions]) -> Region:
         """Maps ``backing``, faults it in on several threads, and pins it."""
     def register(self, owner: ReadableBuffer, **options: Unpack[_PinOptions]) -> Region:
         """Pins a contiguous buffer where it lies. The region keeps it from being freed or moved."""
@@ -294,8 +313,19 @@ class Buffer(HostMemory):
 
 @final
 class Region(HostMemory):
-    """Bytes that are pinned as a whole, outside the pools."""
+    """Long-lived bytes that are pinned outside the pools."""
 
+    @property
+    def ready_bytes(self) -> int:
+        """How many bytes are pinned so far, from the front."""
+    def wait_ready(self) -> bool:
+        """Waits until no more is being pinned, and says whether all was pinned that was to be.
+
+        It raises a cancellation, or a failure that the policy does not allow. The bytes and their
+        copies work all the same. Ctrl-C ends the wait, and not the pinning.
+        """
+    def grow(self, new_size: _Size) -> None:
+        """Lengthens it in place, up to its ``max_size``. Views keep the lengths that they have."""
     def chunks(self, accelerator: Accelerator | None = None) -> list[Chunk]:
         """Its registrations, in order, with the addresses that ``accelerator`` uses."""
     def new_pool(self, name: str | None = None) -> Pool:
@@ -336,6 +366,9 @@ class Backing:
     @staticmethod
     def shared(name: str, nbytes: _Size) -> Backing:
         """POSIX shared memory, created by whoever comes first. It lasts until ``unlink_shared``."""
+    @staticmethod
+    def transient(name: str, nbytes: _Size) -> Backing:
+        """The same as ``shared``, but it is freed once its last user has gone or been killed."""
     @staticmethod
     def file(path: str | os.PathLike[str], *, writable: bool = False) -> Backing: ...
     @staticmethod

@@ -11,6 +11,7 @@ pub(crate) mod config;
 mod error;
 mod failed;
 mod gauge;
+pub(crate) mod interrupt;
 pub(crate) mod os;
 mod policy;
 pub(crate) mod process;
@@ -29,3 +30,10 @@ pub use policy::Policy;
 pub use size::{format_size, parse_size};
 pub use state::{MemoryKind, PinState, Reason};
 pub use tag::Tag;
+
+/// Logs `message`, unless `warned` says that one of its kind has been logged.
+pub(crate) fn warn_once(warned: &std::sync::atomic::AtomicBool, message: impl std::fmt::Display) {
+    if !warned.swap(true, std::sync::atomic::Ordering::Relaxed) {
+        log::warn!("{message}");
+    }
+}

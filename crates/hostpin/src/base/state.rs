@@ -63,6 +63,8 @@ pub enum Reason {
     Managed,
     /// This process is a forked child, and only its parent's pages are pinned.
     Forked,
+    /// It is a region of which only a part is pinned: so far, or as was asked.
+    Partial,
 }
 
 impl Reason {
@@ -76,6 +78,7 @@ impl Reason {
             Self::Empty => "empty",
             Self::Managed => "managed",
             Self::Forked => "forked",
+            Self::Partial => "partial",
         }
     }
 }

@@ -22,16 +22,18 @@ mod text;
 
 use std::time::Instant;
 
-use accelerator_api::Capabilities;
-pub use report::{Device, Driver, HugePages, Limit, Machine, Need, Report, Requirement, Trial};
+use accelerator_api::Traits;
+pub use report::{
+    Device, Driver, Fork, HugePages, Limit, Machine, Need, Report, Requirement, Trial,
+};
 
+use crate::base::os::placement::OnFork;
 use crate::base::system::{self, System, page_size};
-use crate::base::{Config, Error, ErrorKind, PinState, Policy, Result};
+use crate::base::{Config, Error, ErrorKind, Policy, Result};
 use crate::driver::{Accelerator, Choice};
 use crate::memory::Backing;
 use crate::pin::node_stats::Reading;
-use crate::pin::{PinOptions, node};
-use crate::pool::PoolOptions;
+use crate::pin::{PinOptions, fork, node};
 use limits::Limits;
 
 /// Two huge pages on most machines, and within the usual `RLIMIT_MEMLOCK`.
@@ -126,6 +128,7 @@ pub fn examine(options: &Options) -> Result<Report> {
         node: limits.node.stats(&limits.share),
         machine: machine(&system),
         huge_pages: huge_pages(&system),
+        fork: chosen.map(|chosen| fork(chosen, &settings)),
         settings,
         trial,
         need,
@@ -175,21 +178,43 @@ fn try_pinning(accelerator: Accelerator) -> (Trial, Option<Error>) {
 
 fn pin(accelerator: Accelerator, trial: &mut Trial) -> Result<()> {
     let (len, since) = (trial.bytes as usize, Instant::now());
-    let mut reached = |state: PinState| {
-        trial.seconds = since.elapsed().as_secs_f64();
-        trial.state = Some(state.name().to_owned());
+    let options = PinOptions::default().policy(Policy::Require);
+    let region = accelerator.region(Backing::Anonymous(len), &options)?;
+    trial.seconds = since.elapsed().as_secs_f64();
+    trial.state = Some(region.state().name().to_owned());
+    trial.notes = region.notes().to_vec();
+    Ok(region.close()?)
+}
+
+/// What a forked child gets of the default pool's memory, and why.
+fn fork(accelerator: Accelerator, settings: &Config) -> Fork {
+    let (device, options) = (
+        accelerator.0,
+        PinOptions::default().wipe_on_fork(settings.wipe_on_fork),
+    );
+    let on_fork = options.on_fork(device, settings, false);
+    let only_locks = device.has(Traits::LOCK_ONLY) || settings.pin == Policy::Never;
+    let separating = fork::separating_kernel(settings, false).filter(|_| !only_locks);
+    let (pages, why) = match on_fork {
+        OnFork::Wipe => ("wiped", "a child sees zeros, as wipe_on_fork asks"),
+        OnFork::Share if settings.wipe_on_fork => ("shared", "the kernel cannot wipe them"),
+        OnFork::Share => ("shared", "a child sees the parent's later writes"),
+        OnFork::Copy if only_locks => ("private", "a child gets a snapshot, at no extra cost"),
+        OnFork::Copy => (
+            "private",
+            "each fork copies them, unless share_on_fork is set",
+        ),
     };
-    if accelerator.0.can(Capabilities::REGISTER) {
-        let options = PinOptions::default().policy(Policy::Require);
-        let region = accelerator.region(Backing::Anonymous(len), &options)?;
-        reached(region.state());
-        trial.notes = region.notes().to_vec();
-        return Ok(region.close()?);
+    let risk = separating.map(|kernel| {
+        format!(
+            ". On {kernel}, a fork separates memory that is registered in place from the device"
+        )
+    });
+    Fork {
+        pages: pages.into(),
+        reason: format!("{why}{}", risk.unwrap_or_default()),
+        separates: separating.is_some(),
     }
-    // Only a pool can use the vendor's own pinned allocator.
-    let pool = accelerator.new_pool(PoolOptions::default().policy(Policy::Require))?;
-    reached(pool.alloc::<u8>(len)?.state());
-    pool.trim()
 }
 
 fn machine(system: &System) -> Machine {

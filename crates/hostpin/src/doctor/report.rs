@@ -39,6 +39,8 @@ pub struct Report {
     pub required: Option<Requirement>,
     /// What the node's processes held before the trial.
     pub node: NodeStats,
+    /// What a fork does to pinned memory. There is no answer without a driver.
+    pub fork: Option<Fork>,
 }
 
 impl Report {
@@ -144,6 +146,18 @@ pub struct HugePages {
     pub explicit_total: u64,
     /// How many of those are free.
     pub explicit_free: u64,
+}
+
+/// What a fork does to pinned memory, with the selected driver and the settings in force.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Fork {
+    /// The default pool's pages: `private`, `shared` or `wiped`.
+    pub pages: String,
+    /// What follows from that, or why it is so.
+    pub reason: String,
+    /// Whether this kernel leaves the device on the old pages of private memory after a fork.
+    pub separates: bool,
 }
 
 /// An attempt to pin fresh memory through the selected driver, and to release it.

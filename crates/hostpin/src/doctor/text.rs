@@ -24,6 +24,12 @@ impl Display for Report {
         section(f, "Budget", [self.budget()])?;
         section(f, "Node", [node(&self.node)])?;
         section(f, "Huge pages", [huge_pages(&self.huge_pages)])?;
+        let fork = self.fork.iter();
+        section(
+            f,
+            "Forks",
+            fork.map(|it| format!("{} pages: {}", it.pages, it.reason)),
+        )?;
         let settings = self.settings.to_string().replace(',', ", ");
         section(f, "Settings", [settings])?;
         match &self.trial {

@@ -9,8 +9,7 @@ use parking_lot::Mutex;
 
 use super::Driver;
 use crate::base::os::background::Background;
-use crate::base::os::mapping::{Mapping, Nodes};
-use crate::base::os::round_up;
+use crate::base::os::placement::Nodes;
 use crate::base::process::vendor_call;
 use crate::base::system::{MemoryPolicy, System, memory_policy, page_size};
 use crate::base::{Config, Error, ErrorKind, Numa, Result, config};
@@ -131,11 +130,6 @@ impl Device {
     /// The most whole units that one registration can hold, in bytes.
     pub(crate) fn largest_registration(&self) -> usize {
         self.info().max_registration.unwrap_or(usize::MAX) & !(self.unit() - 1)
-    }
-
-    /// Maps private memory in whole units, at a multiple of `align`.
-    pub(crate) fn map(&self, len: usize, align: usize) -> Result<Mapping> {
-        Mapping::anonymous(round_up(len, self.unit())?, align.max(self.unit()))
     }
 
     /// Fails unless the device has `capabilities`, which offering `what` takes.

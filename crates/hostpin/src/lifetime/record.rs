@@ -164,11 +164,6 @@ impl Hold {
         self.state.lock().shares = Some(other);
     }
 
-    /// Gives it a part of the budget or of another count, which is refunded when it has gone.
-    pub(crate) fn add_charge(&self, charge: Owned) {
-        self.state.lock().contents.charges.push(charge);
-    }
-
     /// Gives it the value that frees its memory, in place of one that stands for nothing.
     pub(crate) fn set_owner(&self, owner: Owned) {
         self.state.lock().contents.owner = Some(owner);
@@ -241,6 +236,11 @@ impl Record {
             self.settled.wait(&mut state);
         }
         self.hold_locked(&state)
+    }
+
+    /// Gives it a part of the budget or of another count, which is refunded when it has gone.
+    pub(crate) fn add_charge(&self, charge: Owned) {
+        self.state.lock().contents.charges.push(charge);
     }
 
     /// Keeps `outer` until this record has gone.

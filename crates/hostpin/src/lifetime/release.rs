@@ -51,6 +51,28 @@ impl Hold {
             .expect("the last holder gets the owner"))
     }
 
+    /// Fails as [`close`](Self::close) would if anything else still uses the memory.
+    pub(crate) fn check_unused(&self) -> Result<()> {
+        fence::sweep();
+        self.fences_have_passed();
+        if self.is_in_use() {
+            Err(self.in_use())
+        } else {
+            Ok(())
+        }
+    }
+
+    fn in_use(&self) -> Error {
+        let record = &self.record;
+        let message = match record.is_shared() {
+            true => {
+                format!("a part of {record:?} is still registered or being copied, or is in a pool")
+            }
+            false => "a fence that the memory was given has not passed".to_owned(),
+        };
+        Error::new(ErrorKind::InUse, message)
+    }
+
     fn release_in(&mut self, manner: Manner) -> Result<Released> {
         process::check()?;
         self.give_up(manner).map_err(|stop| match stop {
@@ -64,13 +86,7 @@ impl Hold {
         let record = Arc::clone(&self.record);
         let mut state = record.state.lock();
         if manner == Manner::Alone && record.is_used_besides(&state) {
-            let message = match record.is_shared() {
-                true => format!(
-                    "a part of {record:?} is still registered or being copied, or is in a pool"
-                ),
-                false => "a fence that the memory was given has not passed".to_owned(),
-            };
-            return Err(Stop::Failed(Error::new(ErrorKind::InUse, message)));
+            return Err(Stop::Failed(self.in_use()));
         }
         if record.is_shared() {
             record.holders.fetch_sub(1, Ordering::Release);

@@ -12,6 +12,7 @@ use super::Region;
 use crate::base::os::copy::{Move, copy_checked};
 use crate::base::{Error, ErrorKind, Result, process};
 use crate::lifetime::{Hold, Kind};
+use crate::pin::PinOptions;
 
 /// Who else may touch a region's bytes.
 pub(super) enum Access {
@@ -21,6 +22,15 @@ pub(super) enum Access {
     Shared,
     /// Others may use them, and may shorten the file behind them.
     FileBacked,
+}
+
+impl Access {
+    pub(super) fn of_anonymous(options: &PinOptions) -> Self {
+        match options.mapped {
+            true => Self::Shared,
+            false => Self::Private(Mutex::default()),
+        }
+    }
 }
 
 /// What has been done with private memory through a shared reference.
@@ -155,8 +165,7 @@ impl Region {
         }
         // The rest of a file's last page stays mapped, so the kernel would not refuse it.
         let length = self
-            .file
-            .as_ref()
+            .file()
             .and_then(|file| file.metadata().ok())
             .map(|it| it.len());
         if let Some(length) = length.filter(|length| *length < end as u64 && len > 0) {

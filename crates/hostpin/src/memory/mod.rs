@@ -10,14 +10,17 @@
 
 mod backing;
 mod bytes;
+mod growth;
 mod managed;
+mod named;
 mod raw;
 mod region;
 mod registered;
 mod unified;
 mod views;
 
-pub use backing::{Backing, unlink_shared};
+pub use backing::Backing;
+pub use named::unlink_shared;
 pub use region::Region;
 pub use registered::{Owner, Registered};
 pub use unified::Unified;

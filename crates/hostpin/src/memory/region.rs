@@ -1,32 +1,36 @@
 //! A long-lived range of bytes: large, shared between processes, backed by a file, or a framework's.
 
-use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use super::backing::{Backing, Opened, unlink_shared};
+use super::backing::{Backing, Behind, Opened, Opener};
 use super::bytes::Access;
-use crate::base::{Error, Failed, PinState, Result, config, process};
+use super::growth::Growth;
+use crate::base::os::between;
+use crate::base::{Error, ErrorKind, Failed, PinState, Result, config, process};
 use crate::driver::Accelerator;
-use crate::lifetime::{Fence, Kind};
-use crate::pin::{Chunk, PinOptions, Pinned, Source};
+use crate::lifetime::{Fence, Hold, Kind, fence};
+use crate::pin::registry::Entry;
+use crate::pin::{Chunk, Fresh, Job, Pages, Pin, PinOptions, Pinned};
 use crate::pool::{Pool, PoolOptions};
 
-/// A range of bytes that is pinned as a whole, outside the pools.
+/// A long-lived range of bytes that is pinned outside the pools.
 ///
 /// In an `Arc`, several transfers can use it at once, downloads too. Those that write the same
 /// bytes without being ordered leave a mix of them.
 pub struct Region {
+    /// This is dropped first, so that the release does not wait for more than a chunk.
+    pub(super) growth: Option<Box<Growth>>,
     pub(crate) pinned: Pinned,
-    pub(super) file: Option<File>,
+    behind: Option<Arc<Behind>>,
     notes: Vec<String>,
     pub(super) access: Access,
     pub(super) absent_in_child: bool,
 }
 
 impl Accelerator {
-    /// Maps `backing`, faults it in on several threads, and pins it. If any chunk fails, nothing
+    /// Maps `backing`, faults it in on several threads, and pins it. If that fails, nothing
     /// stays pinned.
     ///
     /// ```
@@ -40,39 +44,73 @@ impl Accelerator {
     /// ```
     pub fn region(&self, backing: Backing, options: &PinOptions) -> Result<Region> {
         process::check()?;
-        let config = config::current()?;
-        let mut opened = Opened::new(backing, self.0, &config)?;
-        let private = opened.file.is_none();
-        let pinned = match opened.mapping.take() {
-            None => Ok(Pinned::empty(
-                Kind::Own,
-                self.0,
-                ptr::dangling(),
-                Box::new(()),
-            )),
+        let (device, config) = (self.0, &*config::current()?);
+        let is_plain = !options.is_stepwise() && options.huge_page_size.is_none();
+        if options.vendor_alloc && !(is_plain && matches!(backing, Backing::Anonymous(_))) {
+            return Err(Error::invalid(
+                "vendor_alloc applies only to an anonymous region that is pinned whole and at once",
+            ));
+        }
+        let mut opener = Opener {
+            device,
+            options,
+            config,
+            notes: Vec::new(),
+        };
+        let mut region = match (opener.explicit_huge_pages(&backing)?, backing) {
+            (None, Backing::Anonymous(len @ 1..) | Backing::HugePages(len @ 1..))
+                if !options.is_stepwise() =>
+            {
+                let (pinned, notes) = Fresh {
+                    device,
+                    len,
+                    align: 1,
+                    options,
+                }
+                .pin(None)?;
+                opener.notes.extend(notes);
+                Region::of(pinned, Access::of_anonymous(options))
+            }
+            (None, backing) => self.pin_opened(opener.open(backing)?, options)?,
+            (Some(opened), _) => self.pin_opened(opened, options)?,
+        };
+        region.notes = opener.notes;
+        Ok(region)
+    }
+
+    fn pin_opened(&self, opened: Opened, options: &PinOptions) -> Result<Region> {
+        let (len, behind) = (opened.len, Arc::new(opened.behind));
+        // The mapping must go before the file's name is looked at.
+        let owner = |mapping| Box::new((mapping, Arc::clone(&behind)));
+        let (growth, pinned) = match opened.mapping {
+            None => (
+                None,
+                Pinned::empty(Kind::Own, self.0, ptr::dangling(), Box::new(())),
+            ),
+            Some(mapping) if options.is_stepwise() => {
+                fence::sweep_briefly();
+                let range = mapping.range().start()..mapping.range().end();
+                let record = Hold::new(Kind::Own, self.0, range, owner(mapping));
+                let (growth, pinned) = Growth::begin(record, Arc::clone(&behind), len, options)?;
+                (Some(Box::new(growth)), pinned)
+            }
             Some(mapping) => {
-                let mut placement = options.placement(self.0, &config);
-                placement.wipe_on_fork &= private;
-                placement.huge_pages &= !matches!(opened.source(), Source::Reserved);
-                opened.notes.extend(mapping.place(&placement));
-                Pinned::of_mapping(self.0, mapping, opened.len, opened.source(), options)
+                let range = between(mapping.range().start(), mapping.range().start() + len);
+                let job = Job::new(self.0, Kind::Own, range, behind.source(), options)?;
+                // SAFETY: the range lies in the mapping.
+                (None, unsafe { Pinned::new(&job, owner(mapping)) }?)
             }
         };
-        if let (Err(_), Some(name)) = (&pinned, &opened.created) {
-            let _ = unlink_shared(name);
-        }
-        let Opened { file, notes, .. } = opened;
-        Ok(Region {
-            pinned: pinned?,
-            file,
-            notes,
-            access: match private && !options.mapped {
-                true => Access::Private(Default::default()),
-                false if private => Access::Shared,
-                false => Access::FileBacked,
-            },
-            absent_in_child: false,
-        })
+        let access = match behind.file() {
+            Some(open) => {
+                open.name.iter().for_each(|name| name.confirm(&open.file));
+                Access::FileBacked
+            }
+            None => Access::of_anonymous(options),
+        };
+        let mut region = Region::of(pinned, access);
+        (region.growth, region.behind) = (growth, Some(behind));
+        Ok(region)
     }
 
     /// Pins the `len` bytes at `start` as a region. `owner` is dropped once they are unpinned,
@@ -99,17 +137,26 @@ impl Accelerator {
             true => Access::FileBacked,
             false => Access::Shared,
         };
-        Ok(Region {
-            pinned,
-            file: None,
-            notes: Vec::new(),
-            access,
-            absent_in_child: false,
-        })
+        Ok(Region::of(pinned, access))
     }
 }
 
 impl Region {
+    fn of(pinned: Pinned, access: Access) -> Self {
+        Self {
+            growth: None,
+            pinned,
+            behind: None,
+            notes: Vec::new(),
+            access,
+            absent_in_child: false,
+        }
+    }
+
+    pub(super) fn file(&self) -> Option<&std::fs::File> {
+        Some(&self.behind.as_ref()?.file()?.file)
+    }
+
     /// Its length in bytes.
     pub fn len(&self) -> usize {
         self.pinned.len()
@@ -130,14 +177,20 @@ impl Region {
         self.pinned.is_writable()
     }
 
-    /// Whether it is pinned. Where pinning failed, its transfers are staged.
+    /// Whether all of it is pinned. Where it is not, its transfers are staged.
     pub fn state(&self) -> PinState {
-        self.pinned.state()
+        match &self.growth {
+            Some(growth) => growth.steps.state(self.len()),
+            None => self.pinned.state(),
+        }
     }
 
     /// The failure that left it pageable.
     pub fn why_pageable(&self) -> Option<&Error> {
-        self.pinned.why_pageable()
+        match &self.growth {
+            Some(growth) => growth.steps.cause()?.error.as_ref(),
+            None => self.pinned.why_pageable(),
+        }
     }
 
     /// What was asked for and not had, such as huge pages or a NUMA node, with the reasons.
@@ -147,10 +200,10 @@ impl Region {
 
     /// The file or shared memory behind it.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.file.as_ref().map(File::as_fd)
+        self.file().map(AsFd::as_fd)
     }
 
-    /// Its registrations, in order. A copy that hostpin does not make must stay within one.
+    /// Its registrations so far, in order. A copy that hostpin does not make must stay within one.
     pub fn chunks(&self) -> Result<Vec<Chunk>> {
         self.pinned.chunks(self.pinned.record.device)
     }
@@ -185,8 +238,26 @@ impl Region {
     /// with that through the region, another mapping or another process. A file behind the region is
     /// not shortened, and no forked child uses a block of a region that is left out of children.
     pub unsafe fn new_pool(&self, options: PoolOptions) -> Result<Pool> {
+        process::check()?;
+        let steps = self.growth.as_ref().map(|growth| &growth.steps);
+        if steps.is_some_and(|steps| steps.is_working()) {
+            let message = "the region is still being pinned; wait until it is ready";
+            return Err(Error::new(ErrorKind::InUse, message));
+        }
+        let (mut pin, mut chunks) = (self.pinned.pin.clone(), self.chunks()?);
+        if let Some(cause) = steps
+            .and_then(|it| it.cause())
+            .filter(|_| chunks.is_empty())
+        {
+            pin = Pin::Pageable(cause.clone());
+            chunks.push(Chunk {
+                offsets: 0..self.len(),
+                host_address: self.as_ptr().addr(),
+                device_address: None,
+            });
+        }
         // SAFETY: the caller's promise is the same.
-        unsafe { Pool::over(&self.pinned, options) }
+        unsafe { Pool::over(&self.pinned, pin, chunks, options) }
     }
 
     /// Keeps it pinned and mapped, once dropped, until `fence` has passed.
@@ -208,12 +279,24 @@ impl Region {
 
     /// Unpins and frees it now. Dropping it does the same without waiting, and only logs a failure.
     pub fn close(self) -> Result<(), Failed<Self>> {
-        self.unpin().map(drop)
+        let mut this = self;
+        this.pinned
+            .record
+            .close()
+            .map(drop)
+            .map_err(|error| Failed::new(error, this))
     }
 
     /// Unpins it now. Its bytes stay mapped, for pointers that are still in use, until the result
-    /// is dropped.
+    /// is dropped. Memory from the vendor's allocator cannot be unpinned alone, and stays so too.
     pub fn unpin(mut self) -> Result<Box<dyn Send + Sync>, Failed<Self>> {
+        let record = &self.pinned.record;
+        if process::is_running() && Entry::of(record).is_some_and(Entry::is_allocated) {
+            return match record.check_unused() {
+                Ok(()) => Ok(Box::new(self.pinned)),
+                Err(error) => Err(Failed::new(error, self)),
+            };
+        }
         match self.pinned.record.close() {
             Ok(memory) => Ok(memory),
             Err(error) => Err(Failed::new(error, self)),

@@ -11,10 +11,10 @@ use bytemuck::Pod;
 use super::registered::pin_in_place;
 use super::{Owner, managed};
 use crate::base::os::bytes_of;
-use crate::base::{Error, Failed, MemoryKind, PinState, Result, config, process};
+use crate::base::{Error, Failed, MemoryKind, PinState, Result, process};
 use crate::driver::{Accelerator, Device};
 use crate::lifetime::Kind;
-use crate::pin::{PinOptions, Pinned, Source, pressure};
+use crate::pin::{Fresh, PinOptions, Pinned};
 
 /// Memory that kernels address in place. Clones share it, and it lives until the last clone or
 /// view is gone.
@@ -47,6 +47,7 @@ impl Accelerator {
         options: &PinOptions,
     ) -> Result<Unified<T>> {
         process::check()?;
+        options.refuse_those_of_regions()?;
         let bytes = bytes_of::<T>(len)?;
         let needs = match kind {
             MemoryKind::HostMapped => Capabilities::DEVICE_POINTERS,
@@ -63,10 +64,16 @@ impl Accelerator {
             ),
             MemoryKind::Managed => managed::allocate(self.0, bytes, align_of::<T>(), options)?,
             _ => {
-                let mapping = pressure::retrying(|| self.0.map(bytes, align_of::<T>()))?;
-                mapping.place(&options.placement(self.0, &*config::current()?));
-                let options = options.clone().mapped(true);
-                Pinned::of_mapping(self.0, mapping, bytes, Source::Fresh, &options)?
+                let (device, align, options) =
+                    (self.0, align_of::<T>(), &options.clone().mapped(true));
+                Fresh {
+                    device,
+                    len: bytes,
+                    align,
+                    options,
+                }
+                .pin(None)?
+                .0
             }
         };
         Ok(Unified::new(pinned, len, kind))

@@ -18,6 +18,8 @@ pub(crate) struct Borrowed {
     read_only: bool,
     /// This record's registration covers the range and suits the device.
     registered: Option<Arc<Record>>,
+    /// Some registration of ours lies under the range.
+    partly_registered: bool,
     foreign: bool,
     _holds: Vec<Hold>,
 }
@@ -74,6 +76,7 @@ impl Borrowed {
             len: range.len(),
             read_only,
             registered,
+            partly_registered: !found.is_empty(),
             foreign,
             _holds: holds,
         }
@@ -81,10 +84,10 @@ impl Borrowed {
 
     pub(crate) fn span(&self) -> HostSpan<'_> {
         let entry = self.registered.as_deref().and_then(Entry::of);
-        let unknown = if self.foreign {
-            Route::Direct
-        } else {
-            Route::Staged
+        let unknown = match (self.foreign, self.partly_registered) {
+            (true, _) => Route::Direct,
+            (_, true) => Route::ByPart,
+            _ => Route::Staged,
         };
         HostSpan {
             start: self.start,

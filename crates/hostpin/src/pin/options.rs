@@ -1,11 +1,12 @@
 //! How a range is to be pinned.
 
 use std::fmt;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
-use crate::base::os::mapping::Placement;
-use crate::base::{Config, Numa, Policy, Tag};
+use super::fork::Wish;
+use crate::base::os::placement::{OnFork, Placement};
+use crate::base::{Config, Error, Numa, Policy, Result, Tag};
 use crate::driver::Device;
 
 /// How far the pinning of a range has come, in bytes.
@@ -35,7 +36,14 @@ pub struct PinOptions {
     pub(crate) numa: Option<Numa>,
     pub(crate) huge_pages: Option<bool>,
     pub(crate) wipe_on_fork: bool,
+    pub(crate) share_on_fork: Option<bool>,
+    pub(crate) dont_dump: bool,
+    pub(crate) vendor_alloc: bool,
     pub(crate) progress: Option<Observer>,
+    pub(crate) huge_page_size: Option<usize>,
+    pub(crate) background: bool,
+    pub(crate) max_size: Option<usize>,
+    pub(crate) only: Option<Arc<[Range<usize>]>>,
 }
 
 impl PinOptions {
@@ -95,8 +103,56 @@ impl PinOptions {
         self
     }
 
+    /// Makes a forked child share new memory that a device's driver pins, and so see later writes.
+    /// Forking then copies nothing. [`wipe_on_fork`](Self::wipe_on_fork) comes first.
+    pub fn share_on_fork(mut self, share: bool) -> Self {
+        self.share_on_fork = Some(share);
+        self
+    }
+
+    /// Leaves new memory out of core dumps.
+    pub fn dont_dump(mut self, dont_dump: bool) -> Self {
+        self.dont_dump = dont_dump;
+        self
+    }
+
+    /// Takes an anonymous region, or host-mapped memory, from the vendor's own pinned allocator.
+    /// The setting of this name applies only to pools.
+    pub fn vendor_alloc(mut self, vendor_alloc: bool) -> Self {
+        self.vendor_alloc = vendor_alloc;
+        self
+    }
+
+    /// Takes an anonymous or memfd region from the kernel's reserve of huge pages of this size, such
+    /// as 1 GiB. If that is too small, ordinary memory stands in, with a note.
+    pub fn huge_page_size(mut self, bytes: usize) -> Self {
+        self.huge_page_size = Some(bytes);
+        self
+    }
+
+    /// Returns a region as soon as it is charged, and pins it from the front on another thread.
+    /// Its bytes and copies work at once. See [`Region::wait_ready`](crate::Region::wait_ready).
+    pub fn background(mut self, background: bool) -> Self {
+        self.background = background;
+        self
+    }
+
+    /// Keeps addresses, and nothing else, for a region to [grow](crate::Region::grow) to `bytes`.
+    pub fn max_size(mut self, bytes: usize) -> Self {
+        self.max_size = Some(bytes);
+        self
+    }
+
+    /// Pins, charges and faults in only these offsets of a region, widened to whole pages. Copies
+    /// elsewhere in it are staged.
+    pub fn only(mut self, parts: impl IntoIterator<Item = Range<usize>>) -> Self {
+        self.only = Some(parts.into_iter().collect());
+        self
+    }
+
     /// Calls `observer` on the pinning thread every few MiB. If it breaks or panics, everything
-    /// is undone and the call fails with [`Cancelled`](crate::ErrorKind::Cancelled).
+    /// is undone and the call fails with [`Cancelled`](crate::ErrorKind::Cancelled). A background
+    /// region keeps what it has pinned, and reports that when it is waited for.
     pub fn progress(
         mut self,
         observer: impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static,
@@ -105,11 +161,45 @@ impl PinOptions {
         self
     }
 
-    pub(crate) fn placement(&self, device: &Device, config: &Config) -> Placement {
+    /// Whether a region's registration is made in several steps.
+    pub(crate) fn is_stepwise(&self) -> bool {
+        self.background || self.max_size.is_some() || self.only.is_some()
+    }
+
+    /// Fails if an option is set that only a new region takes.
+    pub(crate) fn refuse_those_of_regions(&self) -> Result<()> {
+        match self.is_stepwise() || self.huge_page_size.is_some() {
+            true => Err(Error::invalid(
+                "background, max_size, only and huge_page_size apply only to a new region",
+            )),
+            false => Ok(()),
+        }
+    }
+
+    /// What a forked child gets of new anonymous memory.
+    pub(crate) fn on_fork(
+        &self,
+        device: &Device,
+        config: &Config,
+        explicit_huge_pages: bool,
+    ) -> OnFork {
+        let wish = Wish {
+            wipe: self.wipe_on_fork,
+            share: self.share_on_fork.unwrap_or(config.share_on_fork),
+            explicit_huge_pages,
+        };
+        match self.policy.unwrap_or(config.pin) {
+            Policy::Never => wish.unpinned(),
+            _ => wish.on(device, config),
+        }
+    }
+
+    pub(crate) fn placement(&self, device: &Device, config: &Config, on_fork: OnFork) -> Placement {
         Placement {
-            huge_pages: self.huge_pages.unwrap_or(config.huge_pages),
+            huge_pages: Some(self.huge_pages.unwrap_or(config.huge_pages)),
             nodes: device.nodes(self.numa.unwrap_or(config.numa), config),
-            wipe_on_fork: self.wipe_on_fork,
+            on_fork,
+            dont_dump: self.dont_dump,
         }
     }
 }

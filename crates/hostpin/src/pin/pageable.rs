@@ -51,13 +51,7 @@ impl PageableCause {
 
     /// Decides what a failure to pin `len` bytes leads to. Bad input is an error under any policy.
     pub(crate) fn after(error: Error, len: usize, policy: Policy) -> Result<Self> {
-        let reason = match error.kind() {
-            ErrorKind::OverBudget => Some(Reason::Budget),
-            ErrorKind::MemlockLimit => Some(Reason::Memlock),
-            ErrorKind::Unsupported | ErrorKind::Driver => Some(Reason::Driver),
-            ErrorKind::OutOfMemory if error.driver_error().is_some() => Some(Reason::Driver),
-            _ => None,
-        };
+        let reason = reason_for(&error);
         let error = error.context(format_args!("cannot pin {}", size(len)));
         match (reason, policy) {
             (Some(reason), Policy::Prefer) => Ok(Self {
@@ -68,6 +62,25 @@ impl PageableCause {
                 .and("the policy pin:prefer would use pageable memory instead")),
             (None, _) => Err(pressure::naming_holders(error)),
         }
+    }
+
+    /// The cause for memory that is in use already, and so stays pageable under any policy.
+    pub(crate) fn despite_the_policy(error: Error) -> Self {
+        Self {
+            reason: reason_for(&error).unwrap_or(Reason::Partial),
+            error: Some(error),
+        }
+    }
+}
+
+/// Why memory is pageable after `error`, if that is a failure to pin.
+fn reason_for(error: &Error) -> Option<Reason> {
+    match error.kind() {
+        ErrorKind::OverBudget => Some(Reason::Budget),
+        ErrorKind::MemlockLimit => Some(Reason::Memlock),
+        ErrorKind::Unsupported | ErrorKind::Driver => Some(Reason::Driver),
+        ErrorKind::OutOfMemory if error.driver_error().is_some() => Some(Reason::Driver),
+        _ => None,
     }
 }
 

@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use accelerator_api::{HostRange, RegisterFlags};
 
 use super::pageable::PageableCause;
 use super::registry::Entry;
 use super::{HostSpan, Job, PinOptions, Route, Source};
-use crate::base::os::mapping::{Mapping, advise};
-use crate::base::os::{between, host_range};
+use crate::base::os::host_range;
+use crate::base::os::mapping::advise;
 use crate::base::{Error, Failed, PinState, Reason, Result, process};
 use crate::driver::Device;
 use crate::lifetime::{Hold, Kind, Owned, Record, fence, index};
@@ -53,7 +54,10 @@ impl Pin {
 
     pub(crate) fn route(&self) -> Route<'_> {
         let unpinned = self.why_pageable().map_or(Route::Direct, |_| Route::Staged);
-        self.entry().map_or(unpinned, Route::Pinned)
+        match self.entry() {
+            Some(entry) if entry.steps.is_some() => Route::ByPart,
+            entry => entry.map_or(unpinned, Route::Pinned),
+        }
     }
 
     fn entry(&self) -> Option<&Entry> {
@@ -69,6 +73,8 @@ pub(crate) struct Pinned {
     pub(crate) record: Hold,
     pub(crate) pin: Pin,
     writable: bool,
+    /// The record has room for more if the memory can grow, or if a vendor rounded it up.
+    len: AtomicUsize,
 }
 
 impl Pinned {
@@ -88,21 +94,6 @@ impl Pinned {
         }
     }
 
-    /// Pins up to `len` bytes, which is not 0, from the start of a mapping that was just made.
-    pub(crate) fn of_mapping(
-        device: &'static Device,
-        mapping: Mapping,
-        len: usize,
-        source: Source<'_>,
-        options: &PinOptions,
-    ) -> Result<Self> {
-        let whole = mapping.range();
-        let range = between(whole.start(), whole.start() + len.min(whole.len()));
-        let job = Job::new(device, Kind::Own, range, source, options)?;
-        // SAFETY: the range lies in the mapping.
-        Ok(unsafe { Self::new(&job, Box::new(mapping)) }?)
-    }
-
     /// Pins the `len` bytes at `start` where they lie, and says whether a file is behind any.
     ///
     /// # Safety
@@ -115,6 +106,9 @@ impl Pinned {
         owner: Owned,
         options: &PinOptions,
     ) -> Result<(Self, bool), Failed<Owned>> {
+        if let Err(error) = options.refuse_those_of_regions() {
+            return Err(Failed::new(error, owner));
+        }
         if len == 0 {
             return Ok((Self::empty(kind, device, start, owner), false));
         }
@@ -168,6 +162,7 @@ impl Pinned {
             record.open(record.capacity, writable);
         }
         Self {
+            len: record.capacity.into(),
             record,
             pin,
             writable,
@@ -187,7 +182,13 @@ impl Pinned {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.record.capacity
+        self.len.load(Ordering::Acquire)
+    }
+
+    /// Makes it the first `len` bytes of its record, all of which can be used.
+    pub(crate) fn set_len(&self, len: usize) {
+        self.record.open(len, self.writable);
+        self.len.store(len, Ordering::Release);
     }
 
     pub(crate) fn range(&self) -> Option<HostRange> {
@@ -203,7 +204,8 @@ impl Pinned {
         process::check()?;
         // SAFETY: the caller accepts what children lose.
         let leave_out = |range| unsafe { advise(range, libc::MADV_DONTFORK) };
-        let advised = self.range().map_or(Ok(()), leave_out);
+        let whole = HostRange::new(self.as_ptr(), self.record.capacity);
+        let advised = whole.map_or(Ok(()), leave_out);
         advised.map_err(|why| Error::os("madvise", why))
     }
 
@@ -225,7 +227,7 @@ impl Pinned {
     /// cut is one chunk.
     pub(crate) fn chunks(&self, device: &Device) -> Result<Vec<Chunk>> {
         process::check()?;
-        let (start, end) = (self.record.start, self.record.range().end);
+        let (start, end) = (self.record.start, self.record.start + self.len());
         let chunk = |host: Range<usize>, device_address| Chunk {
             offsets: host.start - start..host.end - start,
             host_address: host.start,
@@ -243,10 +245,8 @@ impl Pinned {
                 entry.device
             )));
         }
-        let inside = entry
-            .chunks
-            .iter()
-            .map(|host| host.start.max(start)..host.end.min(end));
+        let inside =
+            (entry.chunks().into_iter()).map(|host| host.start.max(start)..host.end.min(end));
         let with_address = |host: Range<usize>| {
             let address = mapped
                 .then(|| entry.device_address(device, host.start))

@@ -6,6 +6,7 @@ use accelerator_api::RegisterFlags;
 
 use super::budget;
 use super::registry::{self, Entry};
+use crate::base::os::between;
 use crate::base::{MemoryKind, PinState, Reason, Result, process};
 use crate::driver::Accelerator;
 use crate::lifetime::{Kind, index};
@@ -40,6 +41,9 @@ impl Accelerator {
         ours.retain(|record| record.device.shares_driver(self.0) && record.is_settled());
         if let Some(entry) = ours.iter().find_map(|record| Entry::of(record)) {
             let range = Some(entry.range.start()..entry.range.end());
+            if !entry.covers(between(address, address + 1)) {
+                return info(PinState::Pageable(Reason::Partial), None, None);
+            }
             if !entry.device.serves(self.0) {
                 return info(ordinary, None, range);
             }

@@ -33,6 +33,8 @@ pub(crate) enum Route<'a> {
     Pinned(&'a Entry),
     /// As they are: someone else pinned them, or nothing is to be pinned on their behalf.
     Direct,
+    /// Each part as it is if the registrations under it cover it, and otherwise through a ring.
+    ByPart,
     /// Through a ring of pinned buffers.
     Staged,
 }

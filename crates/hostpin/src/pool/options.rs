@@ -91,6 +91,13 @@ impl PoolOptions {
         self
     }
 
+    /// Makes a forked child share its slabs, where a device's driver pins them, and so see later
+    /// writes. Forking then copies nothing. [`wipe_on_fork`](Self::wipe_on_fork) comes first.
+    pub fn share_on_fork(mut self, share: bool) -> Self {
+        self.pin.share_on_fork = Some(share);
+        self
+    }
+
     /// Takes its slabs from the vendor's pinned allocator, where there is one.
     pub fn vendor_alloc(mut self, vendor_alloc: bool) -> Self {
         self.vendor_alloc = Some(vendor_alloc);

@@ -12,9 +12,9 @@ use super::mapped::Held;
 use super::slab::{Role, Slab};
 use super::{Pool, PoolOptions};
 use crate::base::os::size;
-use crate::base::{Error, ErrorKind, Result, process};
+use crate::base::{Error, ErrorKind, Result};
 use crate::lifetime::{Hold, Kind, index};
-use crate::pin::{Pin, Pinned};
+use crate::pin::{Chunk, Pin, Pinned};
 
 /// What a pool knows of its region.
 pub(super) struct OverRegion {
@@ -36,15 +36,20 @@ impl OverRegion {
 }
 
 impl Pool {
+    /// A pool over the `chunks` of `region`, all of which `pin` stands for.
+    ///
     /// # Safety
     ///
     /// As for [`Region::new_pool`](crate::Region::new_pool).
-    pub(crate) unsafe fn over(region: &Pinned, options: PoolOptions) -> Result<Self> {
+    pub(crate) unsafe fn over(
+        region: &Pinned,
+        pin: Pin,
+        chunks: Vec<Chunk>,
+        options: PoolOptions,
+    ) -> Result<Self> {
         /// This keeps two threads from both finding that a region has no pool.
         static MAKING: Mutex<()> = Mutex::new(());
-        process::check()?;
         let (record, refuse) = (&region.record, |why| Err(Error::invalid(why)));
-        let chunks = region.chunks(record.device)?;
         let Some(longest) = chunks.iter().map(|chunk| chunk.offsets.len()).max() else {
             return refuse("an empty region cannot have a pool");
         };
@@ -54,7 +59,10 @@ impl Pool {
         if options.max_pinned.is_some() {
             return refuse("a pool over a region pins nothing, so it takes no max_pinned");
         }
-        let pin = region.pin.clone();
+        let pageable = match &pin {
+            Pin::Pageable(cause) => Some(cause.reason),
+            _ => None,
+        };
         let pool = Self::new(record.device, options, Some(OverRegion { pin, longest }))?;
 
         let _making = MAKING.lock();
@@ -66,7 +74,6 @@ impl Pool {
         }
         for chunk in chunks {
             let (start, len) = (chunk.host_address, chunk.offsets.len());
-            let pageable = record.pageable.get();
             let held = Held::new(&pool.shared.mapped, len, pageable.is_some());
             let slab = Hold::new(
                 Kind::Slab,
@@ -74,7 +81,7 @@ impl Pool {
                 start..start + len,
                 Box::new(held),
             );
-            pageable.inspect(|&&reason| _ = slab.pageable.set(reason));
+            pageable.inspect(|&reason| _ = slab.pageable.set(reason));
             slab.lie_within(record.clone());
             slab.open(len, true);
             let slab = Slab {

@@ -11,7 +11,7 @@ use super::over_region::OverRegion;
 use super::slab::{Role, Slab};
 use super::state::Leaving;
 use crate::base::os::background::TimeLimit;
-use crate::base::{Config, Error, ErrorKind, Policy, Result, Shortfall, config};
+use crate::base::{Config, Error, ErrorKind, Policy, Result, Shortfall, config, interrupt};
 use crate::pin::{budget, pressure};
 
 impl Shared {
@@ -27,7 +27,7 @@ impl Shared {
             if let Some(block) = self.scavenge(request) {
                 return Ok((block, false));
             }
-            if request.capacity > region.longest || !patience.pause() {
+            if request.capacity > region.longest || !patience.pause()? {
                 return Err(region.refusal(request.capacity));
             }
         }
@@ -71,7 +71,7 @@ impl Shared {
                 Err(error) if error.shortfall().is_some() => error,
                 done => return done,
             };
-            if !(patience.pause() || (slab_is_coming && for_other_threads.pause())) {
+            if !(patience.pause()? || (slab_is_coming && for_other_threads.pause()?)) {
                 return Err(error);
             }
         }
@@ -194,11 +194,12 @@ impl Patience {
     }
 
     /// Sleeps a little longer than the last time, unless the time is up.
-    fn pause(&mut self) -> bool {
+    fn pause(&mut self) -> Result<bool> {
+        interrupt::check()?;
         let left = self.limit.checked_sub(self.started.elapsed());
         left.inspect(|&left| std::thread::sleep(self.next_pause.min(left)));
         self.next_pause = (self.next_pause * 2).min(Duration::from_millis(2));
-        left.is_some()
+        Ok(left.is_some())
     }
 }
 

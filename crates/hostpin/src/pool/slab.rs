@@ -6,16 +6,17 @@ use accelerator_api::{Capabilities, HostRange, Traits};
 
 use super::Shared;
 use super::mapped::Held;
-use crate::base::os::mapping::check_address_space;
+use crate::base::os::mapping::{READ_WRITE, check_address_space};
+use crate::base::os::placement::OnFork;
 use crate::base::os::{between, round_up};
 use crate::base::system::page_size;
-use crate::base::{Config, Error, ErrorKind, Result};
+use crate::base::{Config, Error, ErrorKind, Policy, Result};
 use crate::lifetime::{Hold, Kind};
 use crate::pin::budget::{Charge, Demand};
 use crate::pin::headroom::Headroom;
 use crate::pin::pageable::{Pageable, PageableCause};
 use crate::pin::registry::Claim;
-use crate::pin::{Job, Pin, PinOptions, Pinned, Source};
+use crate::pin::{Fresh, Job, Pin, PinOptions, Pinned, Source};
 
 /// Up to this size a pageable block comes from the heap.
 const LARGEST_ON_HEAP: usize = 128 << 10;
@@ -82,10 +83,16 @@ impl Shared {
         let wanted =
             self.options.vendor_alloc.unwrap_or(by_default) || !device.can(Capabilities::REGISTER);
         let offered = device.can(Capabilities::HOST_ALLOC);
-        if !(wanted && offered) {
-            let (charge, share) = pay(0)?;
-            match self.register(charge, align, config) {
-                Err(error) if offered && error.kind() == ErrorKind::Unsupported => {}
+        let options = self.pin_options(config).policy(Policy::Require);
+        let mut registers = !(wanted && offered);
+        while registers {
+            let ((charge, share), on_fork) = (pay(0)?, options.on_fork(device, config, false));
+            match self.register(charge, align, &options, on_fork, config) {
+                // Private pages are tried after shared ones, and the vendor's allocator after both.
+                Err(_) if options.on_fork(device, config, false) != on_fork => {}
+                Err(error) if offered && error.kind() == ErrorKind::Unsupported => {
+                    registers = false
+                }
                 record => {
                     let record = record?;
                     record.add_charge(Box::new(share));
@@ -102,7 +109,7 @@ impl Shared {
             let padded = align > page_size() || self.misaligns.load(Ordering::Relaxed);
             let (charge, share) = pay(if padded { align - 1 } else { 0 })?;
             let _headroom = Headroom::take(charge.bytes())?;
-            let record = Claim::allocate(device, charge)?;
+            let record = Claim::allocate(Kind::Slab, device, device.base_flags(), charge)?;
             record.add_charge(Box::new(share));
             if padded || record.start.next_multiple_of(align) + least <= record.range().end {
                 break record;
@@ -117,14 +124,31 @@ impl Shared {
         })
     }
 
-    fn register(&self, charge: Charge, align: usize, config: &Config) -> Result<Hold> {
+    fn register(
+        &self,
+        charge: Charge,
+        align: usize,
+        options: &PinOptions,
+        on_fork: OnFork,
+        config: &Config,
+    ) -> Result<Hold> {
         let len = charge.bytes();
         let pin = |job: Job<'_>, record: &Hold| {
             job.charge.set(Some(charge));
             // SAFETY: the record owns the mapping.
             unsafe { job.pin(record) }
         };
-        let (record, _) = self.map(len, align, config, pin)?;
+        let (record, _) = self.map(
+            Fresh {
+                device: self.device,
+                len,
+                align,
+                options,
+            },
+            on_fork,
+            config,
+            pin,
+        )?;
         record.open(len, true);
         Ok(record)
     }
@@ -138,7 +162,15 @@ impl Shared {
         config: &Config,
     ) -> Result<Pinned> {
         if len.saturating_add(align) > LARGEST_ON_HEAP {
-            let (record, pin) = self.map(len, align, config, |job, record| {
+            let (device, options) = (self.device, &self.pin_options(config).policy(Policy::Never));
+            let fresh = Fresh {
+                device,
+                len,
+                align,
+                options,
+            };
+            let on_fork = options.on_fork(device, config, false);
+            let (record, pin) = self.map(fresh, on_fork, config, |job, record| {
                 job.leave_pageable(record, cause)
             })?;
             return Ok(Pinned::of(record, pin, true));
@@ -158,20 +190,14 @@ impl Shared {
     /// Maps fresh memory, has `prepare` pin it or fault it in, and then counts it as held.
     fn map(
         &self,
-        len: usize,
-        align: usize,
+        fresh: Fresh<'_>,
+        on_fork: OnFork,
         config: &Config,
         prepare: impl FnOnce(Job<'_>, &Hold) -> Result<Pin>,
     ) -> Result<(Hold, Pin)> {
-        let (options, mapping) = (self.pin_options(config), self.device.map(len, align)?);
-        mapping.place(&options.placement(self.device, config));
-        let job = Job::new(
-            self.device,
-            Kind::Slab,
-            mapping.range(),
-            Source::Fresh,
-            &options,
-        )?;
+        let (mapping, _notes) = fresh.map(READ_WRITE, on_fork, config)?;
+        let (range, source) = (mapping.range(), Source::Fresh(on_fork));
+        let job = Job::new(self.device, Kind::Slab, range, source, fresh.options)?;
         let record = job.new_record(Box::new(mapping));
         let pin = prepare(job, &record)?;
         record.add_charge(Box::new(Held::new(

@@ -18,9 +18,9 @@ use crate::base::os::copy::{Move, SHARE, copy_all};
 use crate::base::os::round_up;
 use crate::base::{Config, Policy, Result, Tag, config};
 use crate::driver::{Device, PerDevice};
-use crate::lifetime::{Fence, Kind};
+use crate::lifetime::Fence;
 use crate::pin::budget::{Charge, Demand};
-use crate::pin::{HostSpan, Job, PinOptions, Pinned, Route, Source, pressure};
+use crate::pin::{Fresh, HostSpan, PinOptions, Pinned, Route, pressure};
 
 const LEAST_RING: usize = 64 << 10;
 const LEAST_SLOTS: usize = 4;
@@ -190,12 +190,14 @@ impl Ring {
             .tag(tag())
             .wipe_on_fork(true);
         let len = charge.as_ref().map_or(wanted, Charge::bytes);
-        let mapping = device.map(len, 1)?;
-        mapping.place(&options.placement(device, config));
-        let job = Job::new(device, Kind::Own, mapping.range(), Source::Fresh, &options)?;
-        job.charge.set(charge);
-        // SAFETY: the range is the mapping's.
-        let memory = unsafe { Pinned::new(&job, Box::new(mapping)) }?;
+        let (align, options) = (1, &options);
+        let (memory, _notes) = Fresh {
+            device,
+            len,
+            align,
+            options,
+        }
+        .pin(charge)?;
         let mut ring = Self {
             memory,
             slot_len: (most / LEAST_SLOTS) & !(LINE - 1),

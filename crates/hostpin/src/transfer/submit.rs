@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use accelerator_api::{Capabilities, CopyOp, Direction, Token};
+use accelerator_api::{Capabilities, CopyOp, Direction, HostRange, RegisterFlags, Token};
 use bytemuck::Pod;
 
 use super::parts::tidy;
@@ -11,7 +11,8 @@ use super::{DeviceMemory, DeviceSpan, HostMemory, Part, Stream, StreamFence, Tra
 use crate::base::os::between;
 use crate::base::{Error, Failed, Result, config, process};
 use crate::driver::Device;
-use crate::lifetime::{Fence, Hold, Kind, fence, index};
+use crate::lifetime::{Fence, Hold, Kind, Record, fence, index};
+use crate::pin::registry::Entry;
 use crate::pin::{HostSpan, Route};
 
 type Started<T> = Result<Transfer<T>, Failed<T>>;
@@ -193,14 +194,14 @@ fn park_device<D: DeviceMemory>(memory: D, fence: Arc<dyn Fence>, device: &'stat
     }
 }
 
-/// Holds every buffer and region that `parts` touch, except the one that the transfer owns.
-fn hold_records_under(host: HostSpan<'_>, parts: &[Part]) -> Vec<Hold> {
+/// Holds every buffer and region among those `found` that `parts` touch, except the one that the
+/// transfer owns.
+fn hold_records_under(host: HostSpan<'_>, parts: &[Part], found: &[Arc<Record>]) -> Vec<Hold> {
     // A slab's blocks are held one by one, and the raw pair's caller answers for its own copies.
-    let mut found = index::overlapping(host.start..host.start + host.len);
-    found.retain(|it| {
+    let found = Vec::from_iter(found.iter().filter(|it| {
         !matches!(it.kind, Kind::Slab | Kind::Raw)
-            && host.owned.is_none_or(|owned| !std::ptr::eq(owned, &**it))
-    });
+            && host.owned.is_none_or(|owned| !std::ptr::eq(owned, &***it))
+    }));
     if found.is_empty() {
         return Vec::new();
     }
@@ -224,6 +225,10 @@ fn hold_records_under(host: HostSpan<'_>, parts: &[Part]) -> Vec<Hold> {
         .iter()
         .filter_map(|record| record.hold_if(touched))
         .collect()
+}
+
+fn range_of(host: usize, part: &Part) -> HostRange {
+    between(host + part.host_offset, host + part.host_offset + part.len)
 }
 
 /// The copies of one call. Whoever makes it holds both ends until they are known to have ended.
@@ -279,11 +284,22 @@ impl Copies<'_> {
             return Ok(());
         }
         self.stream.refuse_capture("start a transfer")?;
-        let holds = hold_records_under(host, parts);
+        let found = index::overlapping(host.start..host.start + host.len);
+        let holds = hold_records_under(host, parts, &found);
         match host.route {
             Route::Staged => self.stage(host.start, parts),
-            Route::Pinned(entry) if entry.is_broken() || !entry.device.serves(self.device()) => {
-                self.stage(host.start, parts)
+            Route::Pinned(entry) if !self.can_use(entry) => self.stage(host.start, parts),
+            Route::ByPart => {
+                let raw = (found.iter()).filter(|it| it.kind == Kind::Raw && it.is_settled());
+                let records = raw.chain(holds.iter().map(|hold| &**hold)).map(|it| &**it);
+                let (ops, staged) = self.divide(host.start, parts, records.chain(host.owned));
+                if !staged.is_empty() {
+                    self.stage(host.start, &staged)?;
+                }
+                if !ops.is_empty() {
+                    self.holds = holds;
+                }
+                self.issue(&ops, true)
             }
             _ => {
                 self.holds = holds;
@@ -292,30 +308,67 @@ impl Copies<'_> {
         }
     }
 
+    fn can_use(&self, entry: &Entry) -> bool {
+        let forbidden =
+            self.direction == Direction::Download && entry.flags.contains(RegisterFlags::READ_ONLY);
+        !forbidden && !entry.is_broken() && entry.device.serves(self.device())
+    }
+
+    /// The copies for the `parts` that the registrations of `records` cover, and the other parts.
+    fn divide<'r>(
+        &self,
+        host: usize,
+        parts: &[Part],
+        records: impl Iterator<Item = &'r Record>,
+    ) -> (Vec<CopyOp>, Vec<Part>) {
+        let mut entries =
+            Vec::from_iter(records.filter_map(Entry::of).filter(|it| self.can_use(it)));
+        entries.sort_unstable_by_key(|entry| entry.range.start());
+        let (mut ops, mut others) = (Vec::with_capacity(parts.len()), Vec::new());
+        for part in parts {
+            let (range, before, mut covered) = (range_of(host, part), ops.len(), 0);
+            let first = entries.partition_point(|entry| entry.range.end() <= range.start());
+            let touched = entries[first..].iter();
+            for entry in touched.take_while(|entry| entry.range.start() < range.end()) {
+                entry.split(range, |piece, token| {
+                    covered += piece.len();
+                    ops.push(self.op(host, part, piece, token));
+                });
+            }
+            if covered != part.len {
+                ops.truncate(before);
+                others.push(*part);
+            }
+        }
+        (ops, others)
+    }
+
+    /// The copy of a `piece` of `part`.
+    fn op(&self, host: usize, part: &Part, piece: HostRange, token: Token) -> CopyOp {
+        let offset = part.device_offset + (piece.start() - host - part.host_offset);
+        CopyOp::new(piece, token, self.memory.memory, offset as u64)
+    }
+
     /// Gives the driver `parts`, which fit both ends and are not empty.
     pub(super) fn send(&mut self, host: HostSpan<'_>, parts: &[Part]) -> Result<()> {
         let mut ops = Vec::with_capacity(parts.len());
         for part in parts {
-            let start = host.start + part.host_offset;
-            let range = between(start, start + part.len);
-            let op = |(piece, token): (accelerator_api::HostRange, Token)| {
-                CopyOp::new(
-                    piece,
-                    token,
-                    self.memory.memory,
-                    (part.device_offset + (piece.start() - start)) as u64,
-                )
-            };
+            let range = range_of(host.start, part);
+            let mut push = |piece, token| ops.push(self.op(host.start, part, piece, token));
             match host.route {
-                Route::Pinned(entry) => ops.extend(entry.split(range).map(op)),
-                _ => ops.push(op((range, Token::NONE))),
+                Route::Pinned(entry) => entry.split(range, push),
+                _ => push(range, Token::NONE),
             }
         }
+        self.issue(&ops, matches!(host.route, Route::Pinned(_)))
+    }
+
+    fn issue(&mut self, ops: &[CopyOp], are_pinned: bool) -> Result<()> {
         let (device, stream, direction) = (self.device(), self.stream.handle(), self.direction);
         // A vendor's batch call may not take pageable memory.
         if ops.len() > 1
             && device.can(Capabilities::BATCH_COPIES)
-            && matches!(host.route, Route::Pinned(_))
+            && are_pinned
             && let most @ 2.. = config::current()?.max_batch
         {
             self.started = true;
@@ -324,7 +377,7 @@ impl Copies<'_> {
                 device.call(|raw| unsafe { raw.copy_batch(stream, direction, batch) })
             });
         }
-        for op in &ops {
+        for op in ops {
             // SAFETY: as above.
             device.call(|raw| unsafe { raw.copy(stream, direction, op) })?;
             self.started = true;

@@ -56,6 +56,7 @@ fn read(config: &mut Config, key: &str, value: &Word) -> Result<()> {
         "huge_pages" => config.huge_pages = switch(text)?,
         "numa" => config.numa = text.parse()?,
         "wipe_on_fork" => config.wipe_on_fork = switch(text)?,
+        "share_on_fork" => config.share_on_fork = switch(text)?,
         "reserve" => config.reserve = parse_size(text)?,
         "max_cached" => config.max_cached = unless("none", text, parse_size)?,
         "vendor_alloc" => config.vendor_alloc = switch(text)?,
@@ -89,7 +90,7 @@ pub(super) fn show(config: &Config) -> String {
         .join(",")
 }
 
-fn values(config: &Config) -> [(&'static str, String); 16] {
+fn values(config: &Config) -> [(&'static str, String); 17] {
     let or = |word: &str, value: Option<String>| value.unwrap_or_else(|| word.to_owned());
     let budget = |size: Option<u64>, share: Option<Percent>| {
         size.map(exact_size).or(share.map(|it| it.to_string()))
@@ -118,6 +119,7 @@ fn values(config: &Config) -> [(&'static str, String); 16] {
             or("none", budget(config.node_budget, config.node_budget_share)),
         ),
         ("ledger", config.ledger.to_string()),
+        ("share_on_fork", config.share_on_fork.to_string()),
     ]
 }
 

@@ -78,6 +78,9 @@ pub struct Config {
     pub node_budget_share: Option<Percent>,
     /// Whether the process shares a ledger with the node's others. On by default.
     pub ledger: bool,
+    /// Whether a forked child shares the pages that a device's driver has pinned, in place of
+    /// getting a copy of them.
+    pub share_on_fork: bool,
 }
 
 impl Default for Config {
@@ -101,6 +104,7 @@ impl Default for Config {
             node_budget: None,
             node_budget_share: None,
             ledger: true,
+            share_on_fork: false,
         }
     }
 }

@@ -40,7 +40,7 @@ pub(crate) struct InFile {
 
 impl InFile {
     /// The place `bytes` further on.
-    fn after(self, bytes: usize) -> Self {
+    pub(crate) fn after(self, bytes: usize) -> Self {
         let offset = self.offset.wrapping_add(bytes as u64);
         Self { offset, ..self }
     }

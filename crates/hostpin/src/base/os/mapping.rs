@@ -1,14 +1,13 @@
-//! An owned mapping, and the advice that makes it quick to fault in.
+//! An owned mapping.
 
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::{io, ptr};
 
 use accelerator_api::HostRange;
 use rustix::io::Errno;
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use super::{between, pages_of, round_up, size};
@@ -19,29 +18,18 @@ use crate::base::{Error, Result, Shortfall, process};
 #[derive(Debug)]
 pub(crate) struct Mapping(HostRange);
 
-/// Where the kernel is asked to put a mapping's pages.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Nodes {
-    Any,
-    Prefer(u32),
-    Interleave(Vec<u32>),
-}
-
-/// How a fresh mapping is prepared.
-#[derive(Debug, Clone)]
-pub(crate) struct Placement {
-    pub(crate) huge_pages: bool,
-    pub(crate) nodes: Nodes,
-    pub(crate) wipe_on_fork: bool,
-}
-
-const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 impl Mapping {
     /// Private memory that starts at a multiple of `align`, and of the huge page if it can hold one.
     ///
     /// The length is rounded to base pages only: a huge page for a few bytes is pinned unseen.
     pub(crate) fn anonymous(len: usize, align: usize) -> Result<Self> {
+        Self::aligned(len, align, READ_WRITE)
+    }
+
+    /// [`anonymous`](Self::anonymous), with any `access`. With none, it takes only addresses.
+    pub(crate) fn aligned(len: usize, align: usize, access: ProtFlags) -> Result<Self> {
         let len = round_up(len, page_size())?;
         let natural = if len >= huge_page_size() {
             huge_page_size()
@@ -52,7 +40,7 @@ impl Mapping {
         let padded = len + (align - page_size());
         check_address_space(padded)?;
         // The budget and the check of available memory give better answers than overcommit would.
-        let whole = Self::private(padded, READ_WRITE, MapFlags::NORESERVE);
+        let whole = Self::private(padded, access, MapFlags::NORESERVE);
         let base = ManuallyDrop::new(whole.map_err(|why| map_error(len, why))?)
             .0
             .start();
@@ -65,11 +53,18 @@ impl Mapping {
         Ok(Self(between(start, start + len)))
     }
 
-    /// Private memory from the kernel's reserve of explicit huge pages of `page` bytes.
-    pub(crate) fn huge(len: usize, page: usize) -> Result<Self> {
+    /// Memory from the kernel's reserve of explicit huge pages of `page` bytes, a power of two.
+    pub(crate) fn huge(len: usize, page: usize, shared: bool) -> Result<Self> {
         let len = round_up(len, page)?;
         check_address_space(len)?;
-        Self::private(len, READ_WRITE, MapFlags::HUGETLB).map_err(|why| Error::os("mmap", why))
+        let flags = MapFlags::hugetlb_with_size_log2(page.ilog2()).unwrap_or(MapFlags::HUGETLB)
+            | match shared {
+                true => MapFlags::SHARED,
+                false => MapFlags::PRIVATE,
+            };
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags) };
+        Ok(Self::at(base.map_err(|why| Error::os("mmap", why))?, len))
     }
 
     /// Private memory wherever the kernel puts it.
@@ -80,33 +75,34 @@ impl Mapping {
         Ok(Self::at(base, len))
     }
 
-    /// The first `len` bytes of a file, shared with everyone who maps it. They start at a multiple
-    /// of `unit`, and private memory fills the rest of their last unit.
-    pub(crate) fn shared(
-        file: BorrowedFd<'_>,
-        len: usize,
-        writable: bool,
-        unit: usize,
-    ) -> Result<Self> {
+    /// The first `len` bytes of a file, shared with everyone who maps it, wherever the kernel puts
+    /// them.
+    pub(crate) fn file(file: BorrowedFd<'_>, len: usize, access: ProtFlags) -> Result<Self> {
         let len = round_up(len, page_size())?;
         check_address_space(len)?;
-        let protection = if writable {
-            READ_WRITE
-        } else {
-            ProtFlags::READ
-        };
-        if unit > page_size() {
-            let whole = Self::anonymous(round_up(len, unit)?, unit)?;
-            let (start, flags) = (whole.0.as_ptr().cast(), MapFlags::SHARED | MapFlags::FIXED);
-            // SAFETY: the file replaces only pages that were mapped just now, and are unused.
-            unsafe { mm::mmap(start, len, protection, flags, file, 0) }
-                .map_err(|why| map_error(len, why))?;
-            return Ok(whole);
-        }
         // SAFETY: the kernel picks the address, so nothing is replaced.
-        let base = unsafe { mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, file, 0) }
+        let base = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }
             .map_err(|why| map_error(len, why))?;
         Ok(Self::at(base, len))
+    }
+
+    /// Puts shared pages in place of the first `len` bytes: those of `file`, or else new ones.
+    pub(crate) fn into_shared(
+        self,
+        file: Option<BorrowedFd<'_>>,
+        len: usize,
+        access: ProtFlags,
+    ) -> Result<Self> {
+        let (start, len) = (self.0.as_ptr().cast(), len.min(self.0.len()));
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: this replaces only the pages of this value, which nobody has been lent.
+        let mapped = unsafe {
+            match file {
+                Some(file) => mm::mmap(start, len, access, flags, file, 0),
+                None => mm::mmap_anonymous(start, len, access, flags | MapFlags::NORESERVE),
+            }
+        };
+        mapped.map(|_| self).map_err(|why| map_error(len, why))
     }
 
     fn at(base: *mut c_void, len: usize) -> Self {
@@ -116,70 +112,6 @@ impl Mapping {
 
     pub(crate) fn range(&self) -> HostRange {
         self.0
-    }
-
-    /// Applies `placement`, and returns a note for each wish that the kernel refused.
-    pub(crate) fn place(&self, placement: &Placement) -> Vec<String> {
-        let mut notes = Vec::new();
-        if self.0.len() >= huge_page_size() {
-            let advice = if placement.huge_pages {
-                libc::MADV_HUGEPAGE
-            } else {
-                libc::MADV_NOHUGEPAGE
-            };
-            // SAFETY: neither advice changes the contents.
-            if let Err(why) = unsafe { advise(self.0, advice) }
-                && placement.huge_pages
-            {
-                notes.push(format!("no transparent huge pages: madvise: {why}"));
-            }
-        }
-        if placement.wipe_on_fork
-            // SAFETY: only a child sees a change, to zeros, and any bytes are valid here.
-            && let Err(why) = unsafe { advise(self.0, libc::MADV_WIPEONFORK) }
-        {
-            notes.push(format!("not wiped on fork: madvise: {why}"));
-        }
-        if let Err(why) = self.bind(&placement.nodes) {
-            static WARNED: AtomicBool = AtomicBool::new(false);
-            let note =
-                format!("NUMA placement was refused, so memory lands on any node: mbind: {why}");
-            if !WARNED.swap(true, Ordering::Relaxed) {
-                log::warn!("{note}");
-            }
-            notes.push(note);
-        }
-        notes
-    }
-
-    /// One node is preferred rather than demanded: a full node must not summon the OOM killer.
-    fn bind(&self, nodes: &Nodes) -> io::Result<()> {
-        let (mode, nodes) = match nodes {
-            Nodes::Any => return Ok(()),
-            Nodes::Prefer(node) => (libc::MPOL_PREFERRED, std::slice::from_ref(node)),
-            Nodes::Interleave(nodes) => (libc::MPOL_INTERLEAVE, &nodes[..]),
-        };
-        let mut mask = [0_u64; 16];
-        for &node in nodes {
-            let word = mask.get_mut(node as usize / 64);
-            *word.ok_or(io::Error::from_raw_os_error(libc::EINVAL))? |= 1 << (node % 64);
-        }
-        let (start, len, bits) = (self.0.as_ptr(), self.0.len(), mask.len() * 64 + 1);
-        // SAFETY: the kernel reads one bit fewer than `bits`, which the mask holds.
-        match unsafe {
-            libc::syscall(
-                libc::SYS_mbind,
-                start,
-                len,
-                libc::c_long::from(mode),
-                mask.as_ptr(),
-                bits,
-                0_usize,
-            )
-        } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
     }
 }
 
@@ -222,6 +154,20 @@ fn map_error(len: usize, why: Errno) -> Error {
             .short_by(Shortfall::AtMost(len)),
         _ => error,
     }
+}
+
+/// Lets the pages that `range` touches be read, and written if they are `writable`.
+///
+/// # Safety
+///
+/// They are the caller's, and so far allow no more than that.
+pub(crate) unsafe fn give_access(range: HostRange, writable: bool) -> Result<()> {
+    let (start, len) = pages_of(range);
+    let mut access = MprotectFlags::READ;
+    access.set(MprotectFlags::WRITE, writable);
+    // SAFETY: nobody loses any access.
+    unsafe { mm::mprotect(ptr::with_exposed_provenance_mut(start), len, access) }
+        .map_err(|why| map_error(len, why))
 }
 
 /// Gives `advice` for the pages that `range` touches.

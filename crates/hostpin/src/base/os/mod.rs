@@ -4,7 +4,10 @@ pub(crate) mod background;
 pub(crate) mod copy;
 pub(crate) mod inspect;
 pub(crate) mod mapping;
+pub(crate) mod placement;
 pub(crate) mod populate;
+pub(crate) mod private_files;
+pub(crate) mod shared_pages;
 pub(crate) mod workers;
 
 use accelerator_api::HostRange;

@@ -2,18 +2,16 @@
 //! front of a range while its back is still arriving.
 
 use std::collections::BTreeSet;
-use std::os::fd::BorrowedFd;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
 use accelerator_api::HostRange;
 use parking_lot::{Condvar, Mutex};
-use rustix::fs::{FallocateFlags, fallocate};
-use rustix::io::{Errno, retry_on_intr};
 
 use super::inspect::missing_bytes;
 use super::mapping::{Mapping, advise};
-use super::{between, size, workers};
+use super::shared_pages::{SharedFile, make_huge};
+use super::{between, workers};
 use crate::base::system::{huge_page_size, page_size};
 use crate::base::{Error, Result};
 
@@ -29,9 +27,11 @@ pub(crate) enum Fill<'a> {
     Private,
     /// A file or read-only memory, which a write would dirty or duplicate.
     Read,
-    /// Shared memory, mapped from its start. Space is reserved first, so a full file system is an
-    /// error rather than a later SIGBUS.
-    Reserve(BorrowedFd<'a>),
+    /// The same as `Fresh`, but shared with forked children.
+    FreshShared,
+    /// Shared memory that others may be faulting in too. Space is reserved first, so a full file
+    /// system is an error rather than a later SIGBUS.
+    Reserve(SharedFile<'a>),
 }
 
 /// A range that is being faulted in.
@@ -44,6 +44,9 @@ pub(crate) struct Populating<'a> {
     next: AtomicUsize,
     arrived: Mutex<Arrived>,
     changed: Condvar,
+    /// The pieces that were passed over because another process was faulting them in.
+    passed_over: Mutex<BTreeSet<usize>>,
+    gets_no_huge_pages: AtomicBool,
 }
 
 #[derive(Default)]
@@ -67,7 +70,7 @@ pub(crate) fn populate<R>(
     kernel_populates();
     let piece = piece_size(range, huge_page_size());
     let pieces = range.end().div_ceil(piece) - range.start() / piece;
-    let (next, arrived, changed) = Default::default();
+    let (next, arrived, changed, passed_over, gets_no_huge_pages) = Default::default();
     let work = Populating {
         range,
         fill,
@@ -77,6 +80,8 @@ pub(crate) fn populate<R>(
         next,
         arrived,
         changed,
+        passed_over,
+        gets_no_huge_pages,
     };
     let helpers = threads.min(range.len().div_ceil(piece)).saturating_sub(1);
     workers::run(helpers, &|| while work.take_piece() {}, || {
@@ -139,16 +144,37 @@ impl Populating<'_> {
         aligned.clamp(self.range.start(), self.range.end())
     }
 
-    fn stop(&self) {
-        self.next.fetch_max(self.pieces, Ordering::Relaxed);
+    fn piece_at(&self, index: usize) -> HostRange {
+        between(self.border(index), self.border(index + 1))
     }
 
+    fn stop(&self) {
+        self.next.fetch_max(self.pieces, Ordering::Relaxed);
+        self.passed_over.lock().clear();
+    }
+
+    /// Brings in one piece, and says whether there was one to bring.
     fn take_piece(&self) -> bool {
-        let index = self.next.fetch_add(1, Ordering::Relaxed);
-        if index >= self.pieces {
-            return false;
+        let new = || Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&it| it < self.pieces);
+        let Fill::Reserve(file) = self.fill else {
+            return new().map(|index| self.bring_in(index)).is_some();
+        };
+        // Processes that pin the same memory each take the pieces that no other is working on. One
+        // that was passed over is tried again first, and at the end is brought in whoever has it.
+        let oldest = self.passed_over.lock().pop_first();
+        for index in oldest.into_iter().chain(std::iter::from_fn(new)) {
+            if let Some(_claim) = file.claim(self.piece_at(index)) {
+                self.bring_in(index);
+                return true;
+            }
+            self.passed_over.lock().insert(index);
         }
-        let piece = between(self.border(index), self.border(index + 1));
+        let left = self.passed_over.lock().pop_first();
+        left.map(|index| self.bring_in(index)).is_some()
+    }
+
+    fn bring_in(&self, index: usize) {
+        let piece = self.piece_at(index);
         let new = match self.fill {
             Fill::Private => missing_bytes(piece).unwrap_or(0),
             _ => piece.len(),
@@ -169,20 +195,25 @@ impl Populating<'_> {
             }
         }
         self.changed.notify_all();
-        true
     }
 
     fn fault_in(&self, piece: HostRange) -> Result<()> {
-        if let Fill::Reserve(file) = self.fill
-            && needs_reserving(file)
+        if matches!(self.fill, Fill::FreshShared | Fill::Reserve(_))
+            && !self.gets_no_huge_pages.load(Ordering::Relaxed)
+            && !make_huge(piece)
         {
-            let offset = (piece.start() - self.range.start()) as u64;
-            let reserve = || fallocate(file, FallocateFlags::KEEP_SIZE, offset, piece.len() as u64);
-            retry_on_intr(reserve).map_err(|why| reserve_error(self.range.len(), why))?;
+            self.gets_no_huge_pages.store(true, Ordering::Relaxed);
+        }
+        // Reserving holds the file's lock, so threads take turns. It is spared where there is no size
+        // to run out of: populating then allocates, and fails without a signal.
+        if let Fill::Reserve(file) = self.fill
+            && (file.is_bounded() || !kernel_populates())
+        {
+            file.reserve(piece, self.range.len())?;
         }
         if !kernel_populates() {
             // Touching a file's page can raise a signal, so those are left to the driver.
-            if let Fill::Fresh | Fill::Private = self.fill {
+            if let Fill::Fresh | Fill::FreshShared | Fill::Private = self.fill {
                 touch(piece);
             }
             return Ok(());
@@ -220,22 +251,6 @@ fn touch(piece: HostRange) {
         // SAFETY: the byte is mapped and writable, and one atomic step leaves it as it was.
         let byte = unsafe { AtomicU8::from_ptr(std::ptr::with_exposed_provenance_mut(address)) };
         let _ = byte.compare_exchange(0, 0, Ordering::Relaxed, Ordering::Relaxed);
-    }
-}
-
-/// Reserving holds the file's lock, so threads take turns. It is spared where there is no size to
-/// run out of, as with a memfd: populating then allocates, and fails without a signal.
-fn needs_reserving(file: BorrowedFd<'_>) -> bool {
-    !(kernel_populates() && rustix::fs::fstatfs(file).is_ok_and(|system| system.f_blocks == 0))
-}
-
-pub(crate) fn reserve_error(len: usize, why: Errno) -> Error {
-    let tried = format!("cannot reserve {} of shared memory: fallocate", size(len));
-    match why {
-        Errno::NOSPC => {
-            Error::os(tried, why).and("enlarge /dev/shm (Docker: --shm-size), or use a memfd")
-        }
-        _ => Error::os(tried, why),
     }
 }
 

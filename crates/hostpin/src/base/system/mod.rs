@@ -91,6 +91,13 @@ impl System {
         release.contains("microsoft") || release.contains("wsl")
     }
 
+    /// The kernel's major and minor version.
+    pub(crate) fn kernel_version(&self) -> Option<(u32, u32)> {
+        let release = self.read("proc/sys/kernel/osrelease")?;
+        let mut numbers = release.split(|it: char| !it.is_ascii_digit());
+        Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+    }
+
     /// `vm.max_map_count`: the most mappings that a process may have.
     pub(crate) fn max_map_count(&self) -> Option<u64> {
         self.number("proc/sys/vm/max_map_count")

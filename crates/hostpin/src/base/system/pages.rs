@@ -63,6 +63,16 @@ impl System {
         })
     }
 
+    /// How many explicit huge pages of `size` bytes are free, if the kernel has that size.
+    pub(crate) fn free_huge_pages(&self, size: u64) -> Option<u64> {
+        let folder = format!("sys/kernel/mm/hugepages/hugepages-{}kB", size / 1024);
+        let count = |name| self.number(format!("{folder}/{name}_hugepages"));
+        match self.explicit_huge_pages() {
+            Some(pages) if pages.size == size => Some(pages.free),
+            _ => Some(count("free")?.saturating_sub(count("resv").unwrap_or(0))),
+        }
+    }
+
     fn transparent_size(&self) -> Option<u64> {
         self.number(Path::new(TRANSPARENT).join("hpage_pmd_size"))
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use accelerator_api::{HostRange, RegisterFlags, Traits};
 
+use super::entry::Steps;
 use super::plan::{Piece, Plan};
 use super::segment::Segment;
 use super::{Entry, Found};
@@ -30,6 +31,7 @@ pub(crate) struct Claim<'a> {
     /// This is set once all the segments are registered.
     chunks: Option<Vec<Range<usize>>>,
     charge: Option<Charge>,
+    steps: Option<Steps>,
 }
 
 impl<'a> Claim<'a> {
@@ -43,25 +45,30 @@ impl<'a> Claim<'a> {
             segments: Vec::new(),
             chunks: None,
             charge: None,
+            steps: None,
         }
     }
 
-    /// Takes a slab from the vendor's own pinned allocator, as long as `charge` pays for.
-    pub(crate) fn allocate(device: &'static Device, charge: Charge) -> Result<Hold> {
-        let flags = device.base_flags();
+    /// Takes memory from the vendor's own pinned allocator, as long as `charge` pays for.
+    pub(crate) fn allocate(
+        kind: Kind,
+        device: &'static Device,
+        flags: RegisterFlags,
+        charge: Charge,
+    ) -> Result<Hold> {
         let segment = Segment::allocate(device, charge.bytes(), flags)?;
         let range = segment.range;
-        let slab = Hold::new(Kind::Slab, device, range.start()..range.end(), Box::new(()));
-        let found = super::find(&slab, range, flags).and_then(Found::exclusive);
+        let record = Hold::new(kind, device, range.start()..range.end(), Box::new(()));
+        let found = super::find(&record, range, flags).and_then(Found::exclusive);
         let mut claim = found.inspect_err(|_| {
             // SAFETY: nobody has seen the allocation.
             let _ = unsafe { segment.release() };
         })?;
         claim.segments.push(segment);
         claim.pay_with(charge);
-        claim.finish(vec![slab.range()]);
-        slab.open(range.len(), true);
-        Ok(slab)
+        claim.finish(vec![record.range()]);
+        record.open(range.len(), true);
+        Ok(record)
     }
 
     /// Whether someone else has pinned the whole range. It is an error if they have pinned a part.
@@ -126,6 +133,12 @@ impl<'a> Claim<'a> {
     pub(crate) fn finish(mut self, chunks: Vec<Range<usize>>) {
         self.chunks = Some(chunks);
     }
+
+    /// Gives the record a registration with nothing in it, which is added to in steps.
+    pub(crate) fn finish_in_steps(mut self) {
+        self.steps = Some(Steps::default());
+        self.finish(Vec::new());
+    }
 }
 
 impl Drop for Claim<'_> {
@@ -140,7 +153,8 @@ impl Drop for Claim<'_> {
             device,
             flags: self.flags,
             chunks: self.chunks.take().unwrap_or_default(),
-            segments: std::mem::take(&mut self.segments),
+            segments: std::mem::take(&mut self.segments).into(),
+            steps: self.steps.take(),
             released: 0.into(),
             broken: (!finished).into(),
         };
@@ -149,7 +163,8 @@ impl Drop for Claim<'_> {
         let stands = finished || unsafe { entry.unregister() }.is_err();
         if let Some(mut charge) = self.charge.take().filter(|_| stands) {
             // An edge carries its own cost. Where there are none, the range costs its whole pages.
-            let own = entry.segments.iter().filter(|segment| !segment.is_edge());
+            let segments = entry.segments.read();
+            let own = segments.iter().filter(|segment| !segment.is_edge());
             let cost = match device.info().alignment {
                 1 if finished => usize::MAX,
                 _ => own.map(|segment| segment.range.len()).sum(),

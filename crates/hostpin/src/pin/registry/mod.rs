@@ -13,9 +13,9 @@ mod segment;
 
 use accelerator_api::{HostRange, RegisterFlags};
 pub(crate) use claim::Claim;
-pub(crate) use entry::Entry;
+pub(crate) use entry::{Entry, Steps};
 pub use segment::DriverStats;
-pub(crate) use segment::{is_foreign, reset_peak, stats};
+pub(crate) use segment::{Segment, is_foreign, reset_peak, stats};
 
 use crate::base::sync::{LazyLock, Mutex};
 use crate::base::{Error, ErrorKind, Result};
@@ -89,6 +89,10 @@ pub(super) fn check_sharable(
     }
     if entry.is_broken() {
         return Err(half_released(entry.range));
+    }
+    if !entry.covers(range) {
+        let message = format!("{range} lies in a region that has not pinned all of it");
+        return Err(Error::new(ErrorKind::Overlap, message));
     }
     check_compatible(range, device, flags, entry.range, entry.device, entry.flags)
 }

@@ -109,7 +109,7 @@ impl Segment {
     /// # Safety
     ///
     /// The segment is live, and no copy uses it.
-    pub(super) unsafe fn release(&self) -> Result<()> {
+    pub(in crate::pin) unsafe fn release(&self) -> Result<()> {
         match self.origin {
             Origin::Foreign => return Ok(()),
             // SAFETY: the caller's promise is the same.
@@ -231,6 +231,10 @@ pub(crate) fn is_foreign(device: &Device, address: usize) -> bool {
 }
 
 impl Segment {
+    pub(super) fn is_allocated(&self) -> bool {
+        self.origin == Origin::Allocated
+    }
+
     pub(super) fn is_edge(&self) -> bool {
         self.origin == Origin::Edge
     }

@@ -174,11 +174,11 @@ fn someone_elses_registration_is_used_but_never_charged_or_undone() {
 }
 
 #[test]
-fn a_device_that_cannot_register_still_fills_its_pool_from_the_vendor() {
+fn a_device_that_cannot_register_still_takes_new_memory_from_the_vendor() {
     let setup = setup().sim("attribute:register=0");
     setup.on_each(&[Vendor::Cuda], |rig| {
         let refused = PinState::Pageable(Reason::Driver);
-        let expected = [PinState::Registered, refused, refused, refused];
+        let expected = [PinState::Registered, PinState::Registered, refused, refused];
         assert_eq!(states(rig, MIB), expected);
     });
 }

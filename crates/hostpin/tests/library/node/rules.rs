@@ -162,7 +162,9 @@ fn ranks_that_fault_one_file_in_together_are_promised_it_once() {
         ranks
             .iter_mut()
             .for_each(|rank| rank.does(&format!("begin 60 {}", name.0)));
-        assert_eq!(node.stats().promised_bytes, 60 * UNIT);
+        // Its last page came in when it was given its length.
+        let missing = 60 * UNIT - hostpin_testkit::page_size() as u64;
+        assert_eq!(node.stats().promised_bytes, missing);
     });
 }
 

@@ -3,24 +3,24 @@
 //! Vendors take page faults under a lock that stalls the whole device, so the driver is never given
 //! a page that is not in memory. Nothing is touched before the budget and the machine have agreed.
 
+mod faulting;
+
 use std::cell::Cell;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use accelerator_api::{Capabilities, HostRange, RegisterFlags, Traits};
 
 use super::budget::{Charge, Demand};
-use super::headroom::Headroom;
 use super::pageable::{Pageable, PageableCause};
 use super::registry::plan::{Piece, Plan, Rules, plan};
-use super::registry::{self, Claim, Entry, Found};
-use super::{Pin, PinOptions, Progress, pressure};
+use super::registry::{self, Entry, Found};
+use super::{Pin, PinOptions, fork, pressure};
 use crate::base::os::inspect::{self, InFile, Nature};
-use crate::base::os::mapping::advise;
-use crate::base::os::populate::{Fill, Populating, populate, start_helpers};
+use crate::base::os::placement::OnFork;
+use crate::base::os::populate::Fill;
 use crate::base::os::{self, pages_of};
-use crate::base::system::{huge_page_size, page_size};
 use crate::base::{Config, Error, ErrorKind, Policy, Result, Tag, config, process};
 use crate::driver::Device;
 use crate::lifetime::{Hold, Kind, Owned};
@@ -28,10 +28,10 @@ use crate::lifetime::{Hold, Kind, Owned};
 /// Where the range comes from.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Source<'a> {
-    /// We mapped it a moment ago, as private memory.
-    Fresh,
+    /// We mapped it a moment ago, as anonymous memory.
+    Fresh(OnFork),
     /// We mapped it a moment ago, from the kernel's reserve of huge pages.
-    Reserved,
+    Reserved(OnFork),
     /// We mapped it a moment ago, from a file or shared memory.
     Shared { fill: Fill<'a>, writable: bool },
     /// The caller's, which may be anything.
@@ -39,7 +39,7 @@ pub(crate) enum Source<'a> {
 }
 
 pub(crate) struct Job<'a> {
-    range: HostRange,
+    pub(super) range: HostRange,
     device: &'static Device,
     kind: Kind,
     source: Source<'a>,
@@ -48,6 +48,10 @@ pub(crate) struct Job<'a> {
     in_file: Option<InFile>,
     /// The budget's consent, where it was needed to choose the size.
     pub(crate) charge: Cell<Option<Charge>>,
+    /// Progress is reported as if this many bytes came before the range, and this many in all.
+    pub(super) reported_as: (usize, usize),
+    /// Setting this cancels the job.
+    pub(super) stop: Option<&'a AtomicBool>,
 }
 
 impl Source<'_> {
@@ -68,7 +72,7 @@ impl<'a> Job<'a> {
         process::check()?;
         let config = config::current()?;
         let in_file = match source {
-            Source::Fresh | Source::Reserved => None,
+            Source::Fresh(_) | Source::Reserved(_) => None,
             Source::Shared { .. } => inspect::nature(range)?.in_file,
             Source::Existing(nature) => nature.in_file,
         };
@@ -81,7 +85,25 @@ impl<'a> Job<'a> {
             config,
             kind,
             charge: Cell::new(None),
+            reported_as: (0, range.len()),
+            stop: None,
         })
+    }
+
+    /// The same job for a `range` that lies in this one's.
+    pub(super) fn part(&self, range: HostRange) -> Self {
+        let offset = range.start() - self.range.start();
+        Self {
+            range,
+            in_file: self.in_file.map(|start| start.after(offset)),
+            config: Arc::clone(&self.config),
+            charge: Cell::new(None),
+            ..*self
+        }
+    }
+
+    pub(super) fn policy(&self) -> Policy {
+        self.options.policy.unwrap_or(self.config.pin)
     }
 
     /// A record for the job's range, which `owner` keeps mapped.
@@ -114,7 +136,7 @@ impl<'a> Job<'a> {
 
     fn pages_are_writable(&self) -> bool {
         match self.source {
-            Source::Fresh | Source::Reserved => true,
+            Source::Fresh(_) | Source::Reserved(_) => true,
             Source::Shared { writable, .. } | Source::Existing(Nature { writable, .. }) => writable,
         }
     }
@@ -126,38 +148,53 @@ impl<'a> Job<'a> {
     ///
     /// The record is this job's, and the range stays mapped until it has been released.
     pub(crate) unsafe fn run(&self, record: &Hold) -> Result<Pin> {
-        let policy = self.options.policy.unwrap_or(self.config.pin);
-        let len = self.range.len();
-        let cause = match policy {
-            Policy::Never if self.options.mapped => {
-                return Err(Error::invalid(
-                    "mapped memory must be pinned, but the policy is never",
-                ));
-            }
-            Policy::Never => PageableCause::POLICY,
-            // SAFETY: the caller's promise is the same.
-            _ => match unsafe { self.pin(record) } {
-                Err(error) if self.options.mapped || Entry::of(record).is_some() => {
-                    let error = error.context(format_args!("cannot pin {}", os::size(len)));
-                    return Err(pressure::naming_holders(error));
-                }
-                Err(error) => PageableCause::after(error, len, policy)?,
-                pinned => return pinned,
-            },
+        // SAFETY: the caller's promise is the same.
+        let outcome = (self.policy() != Policy::Never).then(|| unsafe { self.pin(record) });
+        self.conclude(record, outcome)
+    }
+
+    /// Applies the policy to the `outcome` of pinning, of which there is none if it says never.
+    pub(super) fn conclude(&self, record: &Hold, outcome: Option<Result<Pin>>) -> Result<Pin> {
+        let cause = match outcome {
+            Some(Ok(pin)) => return Ok(pin),
+            Some(Err(error)) if Entry::of(record).is_some() => return Err(self.cannot_pin(error)),
+            failed => self.fall_back(failed.and_then(Result::err))?,
         };
         self.leave_pageable(record, cause)
     }
 
-    /// Counts the range as pageable. Memory that we made is still brought in, since it is still RAM.
-    pub(crate) fn leave_pageable(&self, record: &Hold, cause: PageableCause) -> Result<Pin> {
-        if !matches!(
+    /// Whether the range may be pageable, after an `error` or because the policy says never.
+    pub(super) fn fall_back(&self, error: Option<Error>) -> Result<PageableCause> {
+        match (error, self.options.mapped) {
+            (None, true) => Err(Error::invalid(
+                "mapped memory must be pinned, but the policy is never",
+            )),
+            (None, false) => Ok(PageableCause::POLICY),
+            (Some(error), true) => Err(self.cannot_pin(error)),
+            (Some(error), false) => PageableCause::after(error, self.range.len(), self.policy()),
+        }
+    }
+
+    fn cannot_pin(&self, error: Error) -> Error {
+        let len = os::size(self.range.len());
+        pressure::naming_holders(error.context(format_args!("cannot pin {len}")))
+    }
+
+    /// Whether its pages are new, and not those of the caller or of a file on disk.
+    pub(super) fn is_ours_to_fill(&self) -> bool {
+        !matches!(
             self.source,
             Source::Existing(_)
                 | Source::Shared {
                     fill: Fill::Read,
                     ..
                 }
-        ) {
+        )
+    }
+
+    /// Counts the range as pageable. Memory that we made is still brought in, since it is still RAM.
+    pub(crate) fn leave_pageable(&self, record: &Hold, cause: PageableCause) -> Result<Pin> {
+        if self.is_ours_to_fill() {
             let brought_in = self.bring_in(|pages| self.wait_for(pages, self.range.end(), 0));
             let tried = || {
                 format!(
@@ -181,7 +218,7 @@ impl<'a> Job<'a> {
     ///
     /// As for [`run`](Self::run).
     pub(crate) unsafe fn pin(&self, record: &Hold) -> Result<Pin> {
-        let plan = plan(self.range.start()..self.padded_end(), &self.rules())?;
+        let plan = self.plan()?;
         let flags = self.flags()?;
         let mut claim = match (registry::find(record, self.range, flags)?, self.source) {
             (Found::Shared(other), Source::Existing(_)) => {
@@ -203,23 +240,44 @@ impl<'a> Job<'a> {
             }
             return Ok(Pin::Foreign);
         }
-        self.device
-            .require(Capabilities::REGISTER, "registering memory")?;
         self.check_limits(&plan)?;
         claim.pay_with(self.charge.take().map_or_else(|| self.pay(), Ok)?);
         // SAFETY: the caller keeps the range mapped.
-        let Err(error) = self.bring_in(|pages| unsafe { self.register(&mut claim, &plan, pages) })
-        else {
+        let mut register = |piece: &Piece| unsafe { claim.register(piece) };
+        let Err(error) = self.bring_in(|pages| self.register(&plan, pages, &mut register)) else {
             claim.finish(plan.chunks);
+            if let Some(count) = self.count_for_forks(self.range.len()) {
+                record.add_charge(count);
+            }
             return Ok(Pin::Ours(Arc::clone(record)));
         };
         drop(claim);
+        if matches!(self.source, Source::Fresh(OnFork::Share))
+            && error.driver_kind() == Some(accelerator_api::ErrorKind::Unsupported)
+        {
+            fork::stop_sharing(self.device);
+        }
         Err(match Entry::of(record) {
             None => name_memlock(error),
             Some(_) => {
                 error.and("undoing it failed too, so a part stays pinned until a trim succeeds")
             }
         })
+    }
+
+    /// Counts `bytes` of the range that have been registered, if a fork would copy them.
+    pub(super) fn count_for_forks(&self, bytes: usize) -> Option<Owned> {
+        let is_copied = match self.source {
+            Source::Fresh(on_fork) | Source::Reserved(on_fork) => on_fork == OnFork::Copy,
+            Source::Shared { .. } => false,
+            Source::Existing(nature) => nature.writable && !nature.shared,
+        };
+        (is_copied && !self.device.has(Traits::LOCK_ONLY))
+            .then(|| Box::new(fork::Copied::count(bytes, &self.config)) as _)
+    }
+
+    pub(super) fn plan(&self) -> Result<Plan> {
+        plan(self.range.start()..self.padded_end(), &self.rules())
     }
 
     /// Where registering ends. Our own mappings reach the end of their last unit of alignment, so
@@ -238,7 +296,8 @@ impl<'a> Job<'a> {
     }
 
     /// Fails if the device cannot take the plan's pieces, however little else it has registered.
-    fn check_limits(&self, plan: &Plan) -> Result<()> {
+    pub(super) fn check_limits(&self, plan: &Plan) -> Result<()> {
+        (self.device).require(Capabilities::REGISTER, "registering memory")?;
         let (info, pages, count) = (self.device.info(), self.pages(), plan.pieces.len());
         // Past its pages, the caller's memory may be another's, or not mapped at all.
         let sticks_out =
@@ -274,29 +333,38 @@ impl<'a> Job<'a> {
         }
     }
 
-    fn flags(&self) -> Result<RegisterFlags> {
-        let mut flags = self.device.base_flags();
-        if self.options.mapped {
-            self.device
-                .require(Capabilities::DEVICE_POINTERS, "host-mapped memory")?;
+    pub(super) fn flags(&self) -> Result<RegisterFlags> {
+        Self::flags_for(self.device, self.pages_are_writable(), self.options)
+    }
+
+    pub(super) fn flags_for(
+        device: &Device,
+        writable: bool,
+        options: &PinOptions,
+    ) -> Result<RegisterFlags> {
+        let mut flags = device.base_flags();
+        if options.mapped {
+            device.require(Capabilities::DEVICE_POINTERS, "host-mapped memory")?;
             flags |= RegisterFlags::MAPPED;
         }
-        if !self.pages_are_writable() {
-            self.device
-                .require(Capabilities::READ_ONLY, "pinning read-only memory")?;
+        if !writable {
+            device.require(Capabilities::READ_ONLY, "pinning read-only memory")?;
         }
+        let only_reads = !writable || options.read_only;
         flags.set(
             RegisterFlags::READ_ONLY,
-            !self.is_writable() && self.device.can(Capabilities::READ_ONLY),
+            only_reads && device.can(Capabilities::READ_ONLY),
         );
         Ok(flags)
     }
 
-    fn pay(&self) -> Result<Charge> {
-        let shared = matches!(
-            self.source,
-            Source::Shared { .. } | Source::Existing(Nature { shared: true, .. })
-        );
+    pub(super) fn pay(&self) -> Result<Charge> {
+        // A rank's own part of shared memory is not divided among the ranks.
+        let shared = self.options.only.is_none()
+            && matches!(
+                self.source,
+                Source::Shared { .. } | Source::Existing(Nature { shared: true, .. })
+            );
         let bytes = self.pages().len();
         let demand = Demand {
             least: bytes,
@@ -306,122 +374,10 @@ impl<'a> Job<'a> {
         };
         self.making_room(|| Charge::take_in(self.in_file, self.device, demand))
     }
-
-    /// Runs `lead` while the missing pages are faulted in. It gets `None` if there are none.
-    fn bring_in(&self, lead: impl FnOnce(Option<&Populating<'_>>) -> Result<()>) -> Result<()> {
-        let (missing, fill) = match self.source {
-            Source::Fresh => (self.range.len(), Fill::Fresh),
-            Source::Reserved => (0, Fill::Fresh),
-            Source::Shared { fill, .. } => {
-                // Asking page by page would take minutes to refuse an absurd size.
-                if let Fill::Reserve(file) = fill {
-                    let has = rustix::fs::fstat(file).map_or(0, |stat| stat.st_blocks as usize);
-                    let lacks = self.range.len().saturating_sub(has * 512);
-                    self.making_room(|| Headroom::take_in(self.in_file, lacks))?;
-                }
-                (inspect::missing_bytes(self.range)?, fill)
-            }
-            Source::Existing(nature) => {
-                let missing = inspect::missing_bytes(self.range)?;
-                match nature.writable && !nature.file {
-                    true if inspect::hides_residency() => {
-                        (inspect::least_missing_bytes(self.range), Fill::Private)
-                    }
-                    true if missing == 0 => return lead(None),
-                    true => (missing, Fill::Private),
-                    false => (missing, Fill::Read),
-                }
-            }
-        };
-        start_helpers(self.range.len(), self.config.thread_count());
-        let headroom = self.making_room(|| Headroom::take_in(self.in_file, missing))?;
-        if matches!(fill, Fill::Private) && missing > self.range.len() / 2 {
-            self.ask_for_huge_pages();
-        }
-        let arrived = |bytes| headroom.arrived(bytes);
-        populate(
-            self.range,
-            fill,
-            self.config.thread_count(),
-            &arrived,
-            |pages| lead(Some(pages)),
-        )
-    }
-
-    /// The caller's memory is mostly untouched, so it faults in as fast as ours with this advice.
-    fn ask_for_huge_pages(&self) {
-        let huge = huge_page_size();
-        let (start, end) = (
-            self.range.start().next_multiple_of(huge),
-            self.range.end() / huge * huge,
-        );
-        if start < end && self.options.huge_pages.unwrap_or(self.config.huge_pages) {
-            // SAFETY: the advice changes no byte. Without it the pages only come more slowly.
-            let _ = unsafe { advise(os::between(start, end), libc::MADV_HUGEPAGE) };
-        }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`run`](Self::run).
-    unsafe fn register(
-        &self,
-        claim: &mut Claim<'_>,
-        plan: &Plan,
-        pages: Option<&Populating<'_>>,
-    ) -> Result<()> {
-        let (padding, end) = (
-            self.range.end().next_multiple_of(page_size()),
-            self.pages().end,
-        );
-        if padding < end {
-            // SAFETY: the padding is ours and unused. If this fails, the driver faults it in.
-            let _ = unsafe { advise(os::between(padding, end), libc::MADV_POPULATE_WRITE) };
-        }
-        let mut registered = 0;
-        for piece in &plan.pieces {
-            let end = piece.range.end.min(self.range.end());
-            self.wait_for(pages, end, registered)?;
-            // SAFETY: the caller keeps the range mapped.
-            self.making_room(|| unsafe { claim.register(piece) })?;
-            registered = end - self.range.start();
-        }
-        self.report(registered, registered)
-    }
-
-    fn wait_for(
-        &self,
-        pages: Option<&Populating<'_>>,
-        end: usize,
-        registered: usize,
-    ) -> Result<()> {
-        match pages {
-            Some(pages) => pages.wait_until(end, |faulted_in| self.report(faulted_in, registered)),
-            None => self.report(self.range.len(), registered),
-        }
-    }
-
-    fn report(&self, faulted_in: usize, registered: usize) -> Result<()> {
-        process::check()?;
-        let progress = Progress {
-            total: self.range.len(),
-            faulted_in,
-            registered,
-        };
-        let Some(observer) = &self.options.progress else {
-            return Ok(());
-        };
-        let why = match catch_unwind(AssertUnwindSafe(|| observer(progress))) {
-            Ok(flow) if flow.is_continue() => return Ok(()),
-            Ok(_) => "it was cancelled",
-            Err(_) => "the progress callback panicked",
-        };
-        Err(Error::new(ErrorKind::Cancelled, why))
-    }
 }
 
 /// Memory that others have locked counts against the limit too, and only the driver then sees it.
-fn name_memlock(error: Error) -> Error {
+pub(super) fn name_memlock(error: Error) -> Error {
     match error.driver_error() {
         Some(theirs) if theirs.message().contains("RLIMIT_MEMLOCK") => {
             error.with_kind(ErrorKind::MemlockLimit)
