@@ -176,10 +176,8 @@ impl Stepwise {
         });
         if outcome.is_err() {
             // SAFETY: nobody has been told of these segments.
-            while segments
-                .pop_if(|last| unsafe { last.release() }.is_ok())
-                .is_some()
-            {}
+            let undo = |last: &mut Segment| unsafe { last.release() }.is_ok();
+            while segments.pop_if(undo).is_some() {}
             if segments.is_empty() {
                 return outcome.map(drop);
             }

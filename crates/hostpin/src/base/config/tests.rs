@@ -18,7 +18,7 @@ fn every_key_sets_its_field_and_reads_back() {
     let config = parsed(
         "pin:never,budget:1.5 GB,ranks:8,threads:3,huge_pages:off,numa:1,wipe_on_fork:True,\
          reserve:4097,max_cached:1GiB,vendor_alloc:1,staging:64KiB,max_batch:7,\
-         trace:'A, \"b\":c',sysroot:'none',node_budget:1GiB,node_budget:12.5 %,ledger:off",
+         trace:'A, \"b\":c',sysroot:'none',node_budget:1GiB,node_budget:12.5 %,ledger:off,share_on_fork:on",
     );
     let expected = Config {
         pin: Policy::Never,
@@ -39,6 +39,7 @@ fn every_key_sets_its_field_and_reads_back() {
         node_budget: None,
         node_budget_share: "12.50%".parse().ok(),
         ledger: false,
+        share_on_fork: true,
     };
     assert_eq!(config, expected);
     assert_eq!(config.thread_count(), 3);
