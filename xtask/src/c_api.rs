@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use hostpin_testkit::{CommandExt, Vendor};
 use xshell::{Shell, cmd};
 
-use crate::tools;
+use crate::{portable, tools};
 
 const SONAME: &str = "libhostpin.so.1";
 const SUPPRESSIONS: &str = "share/hostpin/valgrind.supp";
@@ -56,7 +56,7 @@ pub fn install(sh: &Shell, args: &Args) -> Result<()> {
     let profile = if args.debug { "debug" } else { "release" };
     match args.debug {
         true => tools::build_workspace(sh)?,
-        false => cmd!(sh, "cargo build -p hostpin-c --release").run()?,
+        false => portable::build_to_install(sh, "hostpin-c", "libhostpin_c.so")?,
     }
 
     let lib = sh.create_dir(prefix.join("lib"))?;

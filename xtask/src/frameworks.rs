@@ -49,7 +49,7 @@ fn add_beside_pytorch(sh: &Shell, prefix: &Path, specs: &[&str]) -> Result<()> {
 }
 
 /// PyPI's CUDA build of PyTorch, which takes 5 to 7 GB, with pytest. Returns its prefix.
-fn cuda_environment(sh: &Shell, version: &str) -> Result<PathBuf> {
+pub fn cuda_environment(sh: &Shell, version: &str) -> Result<PathBuf> {
     let torch = format!("torch=={version}");
     let specs = [&[&torch, "numpy", "ninja"], python::PYTEST].concat();
     tools::venv(sh, &format!("pytorch-{version}"), &specs)

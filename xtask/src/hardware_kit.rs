@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use hostpin_testkit::{CommandExt, Vendor};
 use xshell::{Shell, cmd};
 
-use crate::{python, tools};
+use crate::{portable, python, tools};
 
 const NAME: &str = "hardware-kit";
 const LARGEST: u64 = 40 << 20;
@@ -24,17 +24,21 @@ pub fn build(sh: &Shell, _: &Args) -> Result<()> {
 fn pack(sh: &Shell) -> Result<PathBuf> {
     let (target, wheel) = (tools::target(), python::build_wheel(sh)?);
     // Selecting the wheel's crate too gives every dependency the features that it was just built with.
-    cmd!(
+    let mut build = cmd!(
         sh,
-        "cargo build --release --locked -p hostpin-cli -p hostpin-py -p hostpin-probe --bins"
-    )
-    .run()?;
+        "cargo build --release --locked -p hostpin-cli -p hostpin-py -p hostpin-probe"
+    );
+    for vendor in Vendor::EVERY {
+        build = build.args(["-p", vendor.package()]);
+        build = build.args(plugin(vendor).map(|name| format!("-p{name}")));
+    }
+    portable::linking(sh, build)?.run()?;
 
     let scratch = sh.create_temp_dir()?;
     let kit = sh.create_dir(scratch.path().join(NAME))?;
     let bin = sh.create_dir(kit.join("bin"))?;
-    sh.copy_file(target.join("release/hostpin"), &bin)?;
-    sh.copy_file(target.join("release/hostpin-probe"), &bin)?;
+    pack_binary(sh, "hostpin", &bin)?;
+    pack_binary(sh, "hostpin-probe", &bin)?;
     pack_drivers(sh, &kit)?;
     sh.write_file(kit.join("contract-groups"), contract_groups())?;
     sh.copy_file(wheel, &kit)?;
@@ -66,17 +70,29 @@ fn pack(sh: &Shell) -> Result<PathBuf> {
     Ok(archive)
 }
 
+/// The crate of the vendor's driver, if that is not built in.
+fn plugin(vendor: Vendor) -> Option<String> {
+    (vendor.is_plugin()).then(|| format!("accelerator-{}", vendor.driver()))
+}
+
+fn pack_binary(sh: &Shell, name: &str, to: &Path) -> Result<()> {
+    let built = tools::target().join("release").join(name);
+    portable::check(sh, &built)?;
+    Ok(sh.copy_file(built, to)?)
+}
+
 /// Every simulator and plugin, and the list from which the script learns of them.
 fn pack_drivers(sh: &Shell, kit: &Path) -> Result<()> {
     let simulators = sh.create_dir(kit.join("simulators"))?;
     let plugins = sh.create_dir(kit.join("plugins"))?;
+    let library = |package: &str| format!("lib{}.so", package.replace('-', "_"));
     let mut list = String::new();
     for vendor in Vendor::EVERY {
         let (driver, variable, file) = (vendor.driver(), vendor.variable(), vendor.soname());
         writeln!(list, "{driver} {variable} {file}")?;
-        sh.copy_file(vendor.library(), &simulators)?;
-        if vendor.is_plugin() {
-            sh.copy_file(hostpin_testkit::plugin(driver), &plugins)?;
+        pack_binary(sh, &library(vendor.package()), &simulators.join(file))?;
+        if let Some(package) = plugin(vendor) {
+            pack_binary(sh, &library(&package), &plugins)?;
         }
     }
     Ok(sh.write_file(simulators.join("list"), list)?)

@@ -13,9 +13,11 @@ mod machine;
 mod new_driver;
 mod no_drivers;
 mod pool;
+mod portable;
 mod python;
 mod release;
 mod sanitize;
+mod servers;
 mod suites;
 mod tools;
 
@@ -30,6 +32,8 @@ enum Task {
     Test(suites::Args),
     /// Test the Python package with many versions of PyTorch and DeepSpeed
     Matrix(frameworks::Args),
+    /// Test the plugins inside the real LMCache and SGLang
+    Servers(servers::Args),
     /// Build the vendor simulators into target/simulators
     Simulators,
     /// Build every driver as a plugin into target/plugins
@@ -64,6 +68,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Test(args) => suites::run(&args),
         Task::Matrix(args) => frameworks::matrix(&sh, &args),
+        Task::Servers(args) => servers::run(&sh, &args),
         Task::Simulators => artifacts::simulators(&sh),
         Task::Plugins => artifacts::plugins(&sh),
         Task::Contract(args) => contract::run(&sh, &args),

@@ -18,10 +18,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::tools;
+use crate::{portable, tools};
 
 pub const PYTEST: &[&str] = &["pytest==9.2.0", "pytest-timeout==2.4.0"];
-const TOOLS: &[&str] = &["maturin==1.16.0", "mypy==2.5.0", "ruff==0.17.8", "numpy"];
+pub const MATURIN: &str = "maturin==1.16.0";
+const TOOLS: &[&str] = &[MATURIN, "mypy==2.5.0", "ruff==0.17.8", "numpy"];
 const CRATE: &str = "crates/hostpin-py";
 
 #[derive(Debug, clap::Args)]
@@ -106,6 +107,9 @@ pub fn build_wheel(sh: &Shell) -> Result<PathBuf> {
     let prefix = environment(sh)?;
     let out = tools::target().join("wheels");
     sh.remove_path(&out)?;
-    cmd!(sh, "{prefix}/bin/maturin build --release --locked -o {out}").run()?;
+    let tag = format!("manylinux_{}_{}", portable::GLIBC[0], portable::GLIBC[1]);
+    let build = cmd!(sh, "{prefix}/bin/maturin build --release --locked -o {out}");
+    portable::linking(sh, build.args(["--compatibility", &tag]))?.run()?;
+    portable::check(sh, &tools::target().join("release/libhostpin_py.so"))?;
     sh.read_dir(&out)?.pop().context("maturin made no wheel")
 }

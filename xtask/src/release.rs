@@ -19,7 +19,7 @@ use clap::ValueEnum;
 use serde_json::Value;
 use xshell::{Cmd, Shell, cmd};
 
-use crate::tools;
+use crate::{portable, tools};
 use packages::Packages;
 use records::Subject;
 
@@ -60,6 +60,11 @@ fn check_products(sh: &Shell) -> Result<()> {
         ensure!(script.contains("roundtrip"), "{shell} completes no command");
     }
     products.packages(sh)?.run_readme(sh)?;
+    // The reader's build makes every published crate, linked as `install` and the kit link them.
+    let built = products.reader(sh)?;
+    for file in ["hostpin", "libhostpin_c.so", "libaccelerator_musa.so"] {
+        portable::check(sh, &built.with_file_name(file))?;
+    }
     let mut subjects = Subject::value_variants().to_vec();
     subjects.retain(|it| *it != Subject::Rust);
     records::check(sh, &products, &subjects)
@@ -67,8 +72,10 @@ fn check_products(sh: &Shell) -> Result<()> {
 
 /// Installs the command and its completion scripts under `prefix`.
 pub fn install_command(sh: &Shell, prefix: &Path, debug: bool) -> Result<()> {
-    let release = (!debug).then_some("--release");
-    cmd!(sh, "cargo build -p hostpin-cli {release...}").run()?;
+    match debug {
+        true => cmd!(sh, "cargo build -p hostpin-cli").run()?,
+        false => portable::build_to_install(sh, "hostpin-cli", "hostpin")?,
+    }
     let built = tools::target().join(if debug { "debug" } else { "release" });
     ship(sh, &built.join("hostpin"), &std::path::absolute(prefix)?)
 }

@@ -89,7 +89,8 @@ impl Vendor {
         crate::simulators_dir().join(self.soname())
     }
 
-    pub(crate) fn package(self) -> &'static str {
+    /// The crate that builds the simulator.
+    pub fn package(self) -> &'static str {
         match self {
             Self::Cuda => "simulator-cuda",
             Self::Rocm => "simulator-hip",

@@ -9,7 +9,7 @@ use serde_json::Value;
 use xshell::{Shell, TempDir, cmd};
 
 use super::{cheaply, folder, published};
-use crate::tools;
+use crate::{portable, tools};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The target folder that all of these builds share.
@@ -147,6 +147,8 @@ impl Packages {
         // The same versions let the builds share their dependencies.
         sh.copy_file(tools::root().join("Cargo.lock"), ".")?;
         let build = cheaply(cmd!(sh, "cargo build -q --workspace"), BUILD);
+        // This wrapper, unlike the workspace's, lets the two projects share their builds.
+        let build = build.env("RUSTC_WRAPPER", portable::wrapper(sh)?);
         build.env("CUDARC_CUDA_VERSION", "11040").run()?;
         Ok(folder().join(BUILD).join("debug").join(name))
     }

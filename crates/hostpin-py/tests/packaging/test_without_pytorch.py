@@ -30,3 +30,27 @@ for framework in "torch", "deepspeed":
 """)
     report = environment.run(environment.bin / "hostpin", "roundtrip", "--size=1MiB", "--json")
     assert json.loads(report)["verified"]
+
+    # The framework here is an empty module, so the adapter's warning shows that it was tried.
+    (tmp_path / "deepspeed.py").write_text("")
+    (tmp_path / "sitecustomize.py").write_text("mine = True")
+    script = """
+import logging, sitecustomize, sys
+logging.basicConfig(stream=sys.stdout)
+assert sitecustomize.mine
+print([name for name in sys.modules if "hostpin" in name])
+import deepspeed
+"""
+    # A job's script may well replace PYTHONPATH.
+    job = ["env", f"PYTHONPATH={tmp_path}", environment.bin / "python", "-c", script]
+    assert environment.run(*job) == "[]\n"
+    for command in [environment.bin / "hostpin"], [environment.bin / "python", "-m", "hostpin"]:
+        early, warning = environment.run(*command, "run", "--", *job).splitlines()
+        assert early == "['_hostpin_run']" and "cannot serve DeepSpeed" in warning
+    environment.python("""
+import importlib.metadata
+points = importlib.metadata.distribution("hostpin").entry_points
+assert points.groups == {"console_scripts", "lmcache.device_plugins", "sglang.srt.plugins"}
+(sglang,) = points.select(group="sglang.srt.plugins")
+sglang.load()()
+""")

@@ -30,6 +30,7 @@ def start(device):
     import lmcache
 
     assert lmcache.torch_device_type == device
+    assert device != "cuda" or "lmcache.cuda_ops" in sys.modules
     if device == "cpu":
         return lambda: status_bytes("VmLck")
     return lambda: Sim(device)["registered_bytes"]
