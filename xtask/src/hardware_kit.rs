@@ -24,14 +24,10 @@ pub fn build(sh: &Shell, _: &Args) -> Result<()> {
 fn pack(sh: &Shell) -> Result<PathBuf> {
     let (target, wheel) = (tools::target(), python::build_wheel(sh)?);
     // Selecting the wheel's crate too gives every dependency the features that it was just built with.
-    let mut build = cmd!(
+    let build = cmd!(
         sh,
-        "cargo build --release --locked -p hostpin-cli -p hostpin-py -p hostpin-probe"
+        "cargo build --release --locked -p hostpin-cli -p hostpin-py -p hostpin-probe --bins"
     );
-    for vendor in Vendor::EVERY {
-        build = build.args(["-p", vendor.package()]);
-        build = build.args(plugin(vendor).map(|name| format!("-p{name}")));
-    }
     portable::linking(sh, build)?.run()?;
 
     let scratch = sh.create_temp_dir()?;
@@ -83,6 +79,13 @@ fn pack_binary(sh: &Shell, name: &str, to: &Path) -> Result<()> {
 
 /// Every simulator and plugin, and the list from which the script learns of them.
 fn pack_drivers(sh: &Shell, kit: &Path) -> Result<()> {
+    let mut build = cmd!(sh, "cargo build --release --locked");
+    for vendor in Vendor::EVERY {
+        build = build.args(["-p", vendor.package()]);
+        build = build.args(plugin(vendor).map(|name| format!("-p{name}")));
+    }
+    portable::linking(sh, build)?.run()?;
+
     let simulators = sh.create_dir(kit.join("simulators"))?;
     let plugins = sh.create_dir(kit.join("plugins"))?;
     let library = |package: &str| format!("lib{}.so", package.replace('-', "_"));
