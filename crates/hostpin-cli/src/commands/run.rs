@@ -69,8 +69,9 @@ pub(crate) fn run(args: Args, output: &Output) -> Result<()> {
 
 /// The user's `HOSTPIN_CONF`, after the defaults that it may override.
 fn settings() -> Result<String> {
+    // This names the variable in its error.
     Config::from_env()?;
-    let defaults = "node_budget:75%";
+    let defaults = "node_budget:75%,share_on_fork:true";
     let theirs = env::var("HOSTPIN_CONF").unwrap_or_default();
     let mut wanted = Config::default();
     wanted.apply(defaults)?;

@@ -1,5 +1,6 @@
 """What ``hostpin run`` and the servers' plugins share: their default, and how they decline."""
 
+import contextlib
 import inspect
 import logging
 import os
@@ -8,7 +9,7 @@ import zlib
 from collections.abc import Mapping
 
 from . import _native
-from ._errors import UnavailableError, UnsupportedError
+from ._errors import ForkedError, UnavailableError, UnsupportedError
 
 _WARNED = "HOSTPIN_RUN_WARNED"
 
@@ -33,10 +34,12 @@ def warn_once(message: str) -> None:
 
 def decline(what: str, why: Exception) -> None:
     """Says that ``what`` goes on without hostpin, or raises if the policy requires pinning."""
-    if _native.config()["pin"] == "require":
-        raise UnavailableError(
-            f"hostpin cannot serve {what}, and the policy is pin:require: {why}"
-        ) from why
+    # A forked child cannot even read the settings.
+    with contextlib.suppress(ForkedError):
+        if _native.config()["pin"] == "require":
+            raise UnavailableError(
+                f"hostpin cannot serve {what}, and the policy is pin:require: {why}"
+            ) from why
     warn_once(f"hostpin cannot serve {what}, which goes on without it: {why}")
 
 

@@ -58,7 +58,8 @@ def test_a_python_without_the_package_is_left_alone(tmp_path):
 @pytest.mark.parametrize(
     ("theirs", "expected"),
     [
-        ("", {"node_budget_share": "75%"}),
+        ("", {"node_budget_share": "75%", "share_on_fork": True}),
+        ("share_on_fork:off", {"share_on_fork": False}),
         ("node_budget:none", {"node_budget": None, "node_budget_share": None}),
         ("node_budget:1MiB", {"node_budget": MIB, "node_budget_share": None}),
         ('"threads:3,pin:never"', {"threads": 3, "pin": "never", "node_budget_share": "75%"}),
@@ -156,6 +157,16 @@ def test_an_adapter_that_cannot_be_installed_is_one_warning(tmp_path):
     assert done.stdout == "7 SourceFileLoader\n", done.stderr
     (warning,) = done.stderr.splitlines()
     assert "cannot serve DeepSpeed" in warning and "deepspeed.accelerator" in warning
+
+
+def test_a_forked_child_that_cannot_use_hostpin_can_still_import_a_framework(tmp_path):
+    script = """
+        import hostpin, support
+        hostpin.Accelerator.auto()
+        print(support.in_forked_child(lambda: __import__("deepspeed")))
+    """
+    done = run(script, **with_modules(tmp_path, deepspeed=""))
+    assert (done.stdout, "cannot serve DeepSpeed" in done.stderr) == ("0\n", True)
 
 
 def test_it_is_an_error_under_require(tmp_path):
