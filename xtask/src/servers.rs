@@ -2,7 +2,7 @@
 //!
 //! This needs a second CUDA build of PyTorch, so it is no part of CI.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
@@ -25,7 +25,8 @@ pub struct Args {
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
-    let (prefix, servers) = (frameworks::cuda_environment(sh, PYTORCH)?, install(sh)?);
+    let prefix = frameworks::cuda_environment(sh, PYTORCH)?;
+    let servers = install(sh, &prefix)?;
     // Only the wheel has the entry points.
     let path = PathBuf::from(std::env::join_paths([
         &python::unpacked_wheel(sh)?,
@@ -46,10 +47,10 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
 }
 
 /// Returns a folder from which the servers can be imported.
-fn install(sh: &Shell) -> Result<PathBuf> {
+fn install(sh: &Shell, prefix: &Path) -> Result<PathBuf> {
     let imported = Vec::from_iter(IMPORTED.split(' '));
     tools::install("servers", &[&SERVERS, &imported[..]].concat(), |folder| {
-        let pip = || cmd!(sh, "python3 -m pip install -q --no-compile -t {folder}");
+        let pip = || cmd!(sh, "{prefix}/bin/pip install -q --no-compile -t {folder}");
         pip().arg("--no-deps").args(SERVERS).run()?;
         Ok(pip().args(&imported).run()?)
     })

@@ -40,10 +40,10 @@ class _Memory:
     is_pin_supported = True
 
     def __init__(self, device_type: str, may_be_pageable: bool) -> None:
-        from .torch import _devices, _in_place
+        from .torch import _in_place
 
         if device_type != "cpu":
-            _devices.require_driver(device_type)
+            _in_place.require_driver(device_type)
         self._device_type, self._may_be_pageable = device_type, may_be_pageable
         self._registrations = _in_place.Registrations(_TAG)
         self._regions: dict[int, tuple[Region, str]] = {}

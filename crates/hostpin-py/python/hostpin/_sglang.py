@@ -43,7 +43,7 @@ def load() -> None:
         return
     _adapters.check_version("SGLang", __version__, _TESTED)
     _adapters.default_node_budget()
-    HookRegistry.register(f"{_MODULE}._cuda_host_register", hooks.register, HookType.REPLACE)
+    HookRegistry.register(f"{_MODULE}._cuda_host_register", hooks.register, HookType.AROUND)
     HookRegistry.register(f"{_MODULE}._cuda_host_unregister", hooks.unregister, HookType.AROUND)
     if hooks.may_allocate():
         HookRegistry.register(
@@ -69,9 +69,20 @@ class _Hooks:
         common = self._common
         return common.alloc_with_host_register not in common.ALLOC_MEMORY_FUNCS.values()
 
-    def register(self, buffer: Any, registration_granularity_bytes: int | None = None) -> None:
+    def register(
+        self,
+        original: Callable[..., None],
+        buffer: Any,
+        registration_granularity_bytes: int | None = None,
+    ) -> None:
         from .torch import _devices, _in_place
 
+        try:
+            accelerator = _in_place.current_accelerator(_devices.accelerator_type())
+        except _in_place.NO_DRIVER as why:
+            _adapters.decline("SGLang", why)
+            original(buffer, registration_granularity_bytes)
+            return
         common, record = self._common, registration_granularity_bytes
         # The runtime takes only whole pages of the kernel's reserve.
         page = common.hugepage_size_requested() if common.tensor_uses_hugepage(buffer) else 1
@@ -88,7 +99,6 @@ class _Hooks:
         if nbytes == 0:
             setattr(buffer, self._ranges, [])
             return
-        accelerator = _in_place.current_accelerator(_devices.accelerator_type())
         self._registrations.pin(accelerator, address, nbytes, **options)
         setattr(buffer, self._ranges, [(address, nbytes)])
         # On some devices SGLang never unregisters, and the budget must still get its bytes back.

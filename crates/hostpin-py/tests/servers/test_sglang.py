@@ -5,6 +5,7 @@ place, on their real base class.
 """
 
 import logging.handlers
+import os
 import sys
 
 import pytest
@@ -134,6 +135,16 @@ def test_it_does_nothing_unless_it_is_named():
     start()
     assert "hostpin._sglang" in sys.modules
     pins_by_itself()
+
+
+@named
+def test_it_declines_without_a_driver_for_the_device():
+    os.environ["HOSTPIN_CUDA_LIBRARY"] = "none"
+    start()
+    pool = new_pool("default")
+    assert (sim()["registered_bytes"], counted()) == (8 * MIB, 0)
+    pool.destroy()
+    assert sim()["registered_bytes"] == 0
 
 
 @named

@@ -100,6 +100,20 @@ def test_the_host_driver_cannot_stand_in_for_the_devices():
 
 
 @on_cuda()
+def test_without_a_driver_of_its_own_the_runtime_pins_as_it_did():
+    import hostpin
+
+    os.environ["HOSTPIN_CUDA_LIBRARY"] = "none"
+    runtime, memory = cudart(), untouched(MIB)
+    assert int(runtime.cudaHostRegister(memory.data_ptr(), MIB, 0)) == 0
+    assert memory.is_pinned() and counted() == 0
+    assert int(runtime.cudaHostUnregister(memory.data_ptr())) == 0
+    hostpin.configure(pin="require")
+    with pytest.raises(hostpin.UnavailableError, match="HOSTPIN_CUDA_LIBRARY"):
+        runtime.cudaHostRegister(memory.data_ptr(), MIB, 0)
+
+
+@on_cuda()
 def test_what_was_registered_earlier_is_unregistered_by_the_runtime():
     import hostpin.torch
 

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from .. import _native, _summary
+from .. import _adapters, _native, _summary
 from .._errors import (
     Error,
     ExitingError,
     ForkedError,
     InvalidInputError,
     OverlapError,
+    UnavailableError,
+    UnknownDriverError,
     UnsupportedError,
 )
 from .._native import Accelerator
@@ -35,12 +37,27 @@ _STATUSES = (
 _log = logging.getLogger("hostpin")
 
 
+NO_DRIVER = (UnavailableError, UnknownDriverError)
+"""With these errors hostpin cannot pin for a device at all, though its framework still may."""
+
+
+def require_driver(kind: str) -> str:
+    """The driver for this type of device, which is not started."""
+    name = _devices.driver_for(kind)
+    if name is None or all(driver.name != name for driver in _native.drivers()):
+        raise UnknownDriverError(
+            f"it has no driver for PyTorch's {kind} devices; "
+            "HOSTPIN_DRIVER_PATH adds plugins, and HOSTPIN_DRIVER chooses one"
+        )
+    return name
+
+
 def current_accelerator(kind: str | None) -> Accelerator:
     """The current device of this type. Only its own driver can pin for it."""
-    if kind in (None, "cpu"):
+    if kind is None or kind == "cpu":
         return Accelerator.auto()
-    index = getattr(torch, str(kind)).current_device()
-    return Accelerator.open(f"{_devices.require_driver(str(kind))}:{index}")
+    index = getattr(torch, kind).current_device()
+    return Accelerator.open(f"{require_driver(kind)}:{index}")
 
 
 def strict_options(accelerator: Accelerator) -> dict[str, Any]:
@@ -116,6 +133,9 @@ class _Runtime:
             self._registrations.pin(
                 accelerator, address, nbytes, read_only=bool(flags & _READ_ONLY)
             )
+        except NO_DRIVER as why:
+            _adapters.decline("PyTorch's pinning in place", why)
+            return self._their_register(address, nbytes, flags)
         except Error as error:
             return self._failure(error)
         return self._status(0)
@@ -128,6 +148,8 @@ class _Runtime:
             # The runtime would unpin a pool's slab, which it cannot tell from a caller's range.
             if address > 0 and current_accelerator("cuda").query(address).range is not None:
                 return self._status(_NOT_REGISTERED)
+        except NO_DRIVER:
+            pass
         except Error as error:
             return self._failure(error)
         return self._their_unregister(address)
