@@ -148,8 +148,7 @@ impl<'a> Worker<'a> {
                 self.upload(registered, seed, |host| host.to_vec())
             }
             11..15 => {
-                let backing = self.random.choice([Backing::Anonymous, Backing::Memfd]);
-                let mut region = gpu.region(backing.unwrap()(len), &options)?;
+                let mut region = self.region(len, options)?;
                 region.write_at(0, &pattern(seed, len))?;
                 self.upload(region, seed, bytes_of)
             }
@@ -159,6 +158,32 @@ impl<'a> Worker<'a> {
                 self.upload(buffer, seed, |host| host.to_vec())
             }
         }
+    }
+
+    /// A region of any kind. It may have grown, and may still be being pinned.
+    fn region(&mut self, len: usize, options: PinOptions) -> Result<Region, Error> {
+        let (mut options, mut first_len) = (options.background(self.random.bool()), len);
+        if self.random.bool() {
+            (options, first_len) = (options.max_size(2 * len), self.random.usize(..len));
+        }
+        let backing = match self.random.u8(..3) {
+            0 => Backing::Anonymous(first_len),
+            1 => Backing::Memfd(first_len),
+            _ => Backing::Transient {
+                name: format!(
+                    "hostpin-storm-{}-{}",
+                    std::process::id(),
+                    self.random.u64(..)
+                ),
+                len: first_len,
+            },
+        };
+        let region = self.storm.rig.gpu.region(backing, &options)?;
+        region.grow(len)?;
+        if self.random.u8(..4) == 0 {
+            region.wait_ready()?;
+        }
+        Ok(region)
     }
 
     /// Sometimes asks for the buffers back before giving them up.

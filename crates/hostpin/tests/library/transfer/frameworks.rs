@@ -2,11 +2,11 @@
 
 use std::thread;
 
-use hostpin::{BorrowedDevice, ErrorKind, Fence, Stream};
+use hostpin::{BorrowedDevice, ErrorKind, Fence, Part, Stream};
 use hostpin_testkit::{Sim, Status, Vendor};
 
 use super::ownership::{churn, filled};
-use crate::rig::{KIB, MIB, Rig, address_of, pattern, refused, setup};
+use crate::rig::{KIB, MIB, Raw, Rig, address_of, at, pattern, refused, required, setup};
 
 /// SUPA's older runtime has no capture, and cannot pin while a stream is stalled.
 const CURRENT: &[Vendor] = &[Vendor::Cuda, Vendor::Rocm, Vendor::Supa];
@@ -174,5 +174,46 @@ fn a_block_in_a_captured_graph_is_kept_for_its_replays_until_it_is_released() {
         assert!(rig.contents(&device) == pattern(1, len));
         // SAFETY: the graph has ended, and is not replayed again.
         unsafe { hostpin::release_captured() };
+    });
+}
+
+#[test]
+fn a_copy_over_adjacent_registrations_is_direct_and_keeps_them() {
+    setup().on_simulators(|rig| {
+        let (arena, half) = (Raw::new(rig.gpu, 3 * MIB), MIB);
+        arena.register(0, half).unwrap();
+        // SAFETY: the arena is never unmapped, and only the copies below use it.
+        let (second, whole) = unsafe {
+            let second = rig
+                .gpu
+                .register_region(at(arena.start + half), half, (), &required());
+            (
+                second.unwrap(),
+                rig.gpu.borrow_host(at(arena.start), 3 * MIB).unwrap(),
+            )
+        };
+        let (stream, device) = (
+            rig.gpu.stream().unwrap(),
+            rig.device_with(&pattern(1, 3 * MIB)),
+        );
+        rig.sim().hold_all();
+        let across = [Part::new(half / 2, 0, half)];
+        let copy = stream.download_parts(device, whole, &across).unwrap();
+        drop(second);
+        assert_eq!(rig.pinned_bytes(), 2 * half);
+        rig.sim().release_all();
+        let (device, whole) = copy.wait().unwrap();
+        rig.trim_to(half);
+
+        // What no registration covers is staged, in the same call.
+        let parts = [
+            Part::new(half / 2, 0, half / 2),
+            Part::new(half, half, half / 2),
+        ];
+        let copy = stream.upload_parts(whole, device, &parts);
+        let found = rig.contents(&copy.unwrap().wait().unwrap().1);
+        assert!(found[..half / 2] == pattern(1, half)[..half / 2]);
+        assert!(found[half..][..half / 2] == pattern(1, half)[half / 2..]);
+        arena.unregister(0).unwrap();
     });
 }
