@@ -77,6 +77,39 @@ DECLARE(each_chunk_of_a_mapped_region_has_a_device_address, CURRENT_SIMULATOR) {
   OK(hostpin_region_close(region));
 }
 
+TEST(a_transient_region_is_pinned_in_the_background_grows_and_goes_with_its_user) {
+  char name[64], path[80];
+  snprintf(name, sizeof name, "hostpin-client-%d", (int)getpid());
+  snprintf(path, sizeof path, "/dev/shm/%s", name);
+  const hostpin_pin_options options = {
+      .size = sizeof options, .background = HOSTPIN_ON, .max_size = 64 * MiB, .dont_dump = HOSTPIN_ON};
+  hostpin_region *region = region_of(
+      (hostpin_backing){.kind = HOSTPIN_BACKING_TRANSIENT, .len = 64 * KiB, .name = name}, &options);
+  char *start = info_of(region).start;
+  OK(hostpin_region_grow(region, MiB));
+  FAILS(hostpin_region_grow(region, 65 * MiB), INVALID_INPUT, "max_size");
+  start[MiB - 1] = 7;
+  bool all_pinned = false;
+  OK(hostpin_region_wait_ready(region, &all_pinned));
+  OK(hostpin_region_wait_ready(region, NULL));
+  const hostpin_region_info info = info_of(region);
+  CHECK(all_pinned && info.start == start && info.len == MiB && info.ready_bytes == MiB);
+  CHECK(access(path, F_OK) == 0);
+  OK(hostpin_region_close(region));
+  CHECK(access(path, F_OK) != 0);
+}
+
+TEST(only_the_parts_that_are_named_are_pinned) {
+  const hostpin_range parts[] = {{0, 64 * KiB}, {512 * KiB, 128 * KiB}};
+  hostpin_pin_options options = {.size = sizeof options, .only = parts, .only_count = 2};
+  const hostpin_backing backing = {.size = sizeof backing, .kind = HOSTPIN_BACKING_MEMFD, .len = MiB};
+  hostpin_region *region = region_of(backing, &options);
+  CHECK(info_of(region).ready_bytes == 192 * KiB && info_of(region).reason == HOSTPIN_REASON_PARTIAL);
+  OK(hostpin_region_close(region));
+  options.only = NULL;
+  FAILS(hostpin_region_create(gpu, &backing, &options, &region), INVALID_INPUT, "only");
+}
+
 static bool stop(void *told, size_t total, size_t faulted_in, size_t registered) {
   CHECK(faulted_in <= total && registered <= total);
   *(size_t *)told = total;

@@ -94,6 +94,16 @@ SIMULATOR_TEST(a_region_that_cannot_close_yet_stays_usable) {
   CHECK(copy.is_done() && !region.data() && device_holds(on_device.address(), 64 * KiB, 7));
 }
 
+TEST(a_region_tells_its_size_and_state_as_they_are_now) {
+  auto options = HOSTPIN_INIT(hostpin_pin_options);
+  options.background = HOSTPIN_ON, options.max_size = MiB;
+  const hostpin::region region(device(), HOSTPIN_INIT(hostpin_backing), &options);
+  CHECK(region.size() == 0 && region.state() == HOSTPIN_STATE_PAGEABLE);
+  region.grow(64 * KiB);
+  CHECK(region.wait_ready() && region.size() == 64 * KiB && region.ready_bytes() == 64 * KiB &&
+        region.state() != HOSTPIN_STATE_PAGEABLE);
+}
+
 SIMULATOR_TEST(a_copy_in_doubt_throws_the_means_to_wait) {
   const auto buffer = hostpin::pool(device()).alloc(KiB);
   const size_t on_device = sim.alloc_device(KiB);

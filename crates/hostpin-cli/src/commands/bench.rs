@@ -1,5 +1,6 @@
 //! `hostpin bench`: measures pinning and copying beside their peers, in one run.
 
+mod caches;
 mod copying;
 mod peers;
 mod pinning;
@@ -68,6 +69,8 @@ enum Group {
     Bandwidth,
     /// How long pinning holds up another thread's copies
     Stall,
+    /// Pinning a server's cache: shared, and in the background
+    Caches,
 }
 
 fn size(text: &str) -> Result<u64, String> {
@@ -93,7 +96,7 @@ struct Bench {
 impl Group {
     fn default_size(self) -> u64 {
         match self {
-            Self::Pin | Self::Regions => 128 << 20,
+            Self::Pin | Self::Regions | Self::Caches => 128 << 20,
             Self::Staging | Self::Stall => 256 << 20,
             Self::Batch => 10_000 * copying::BLOCK as u64,
             Self::Unified => 16 << 20,
@@ -107,7 +110,9 @@ impl Group {
         // Staging pins only its ring, but three buffers of the size must fit in memory.
         let (limit, buffers) = match self {
             Self::Pin => (accelerator.pin_limit()?, 1),
-            Self::Regions | Self::Batch | Self::Stall => (accelerator.pin_limit()?, 2),
+            Self::Regions | Self::Batch | Self::Stall | Self::Caches => {
+                (accelerator.pin_limit()?, 2)
+            }
             Self::Unified | Self::Bandwidth => (accelerator.pin_limit()?, 4),
             Self::Staging => (budget, 4),
         };
@@ -131,6 +136,7 @@ impl Group {
             Self::Unified => unified::compare(bench, bytes),
             Self::Bandwidth => copying::bandwidth(bench, bytes),
             Self::Stall => stall::while_pinning(bench, bytes),
+            Self::Caches => caches::of_servers(bench, bytes),
         }
     }
 

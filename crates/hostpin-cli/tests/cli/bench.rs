@@ -25,7 +25,7 @@ fn every_arm_runs_on_a_simulator_and_leaves_nothing_behind() {
         let (json, errors) = report(command.args(["--backing", "anonymous,memfd,shared"]), 0);
         assert_eq!(errors, "");
         assert!(json["caveat"].as_str().unwrap().contains("simulator"));
-        assert_eq!(list(&json["results"]).len(), 7);
+        assert_eq!(list(&json["results"]).len(), 8);
         for result in list(&json["results"]) {
             assert!(arms(result).count() >= 2, "{result}");
             assert!(

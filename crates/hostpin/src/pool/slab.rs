@@ -10,7 +10,7 @@ use crate::base::os::mapping::{READ_WRITE, check_address_space};
 use crate::base::os::placement::OnFork;
 use crate::base::os::{between, round_up};
 use crate::base::system::page_size;
-use crate::base::{Config, Error, ErrorKind, Policy, Result};
+use crate::base::{Config, Error, ErrorKind, Policy, Result, interrupt};
 use crate::lifetime::{Hold, Kind};
 use crate::pin::budget::{Charge, Demand};
 use crate::pin::headroom::Headroom;
@@ -109,7 +109,9 @@ impl Shared {
             let padded = align > page_size() || self.misaligns.load(Ordering::Relaxed);
             let (charge, share) = pay(if padded { align - 1 } else { 0 })?;
             let _headroom = Headroom::take(charge.bytes())?;
+            interrupt::check()?;
             let record = Claim::allocate(Kind::Slab, device, device.base_flags(), charge)?;
+            interrupt::check()?;
             record.add_charge(Box::new(share));
             if padded || record.start.next_multiple_of(align) + least <= record.range().end {
                 break record;

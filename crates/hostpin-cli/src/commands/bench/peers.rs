@@ -79,10 +79,10 @@ impl Pages {
         file.set_len(len as u64)
             .map_err(|why| os_error("ftruncate", why))?;
         // SAFETY: nothing else can reach the file.
-        Self::of(unsafe { MmapMut::map_mut(&file) }, |_| 0, len).map(Self::advised)
+        Self::of(unsafe { MmapMut::map_mut(&file) }, |_| 0, len)
     }
 
-    fn advised(self) -> Self {
+    pub(super) fn advised(self) -> Self {
         // A kernel without huge pages refuses, and then the floor is simply higher.
         let _ = self
             .map

@@ -144,7 +144,7 @@ fn huge_page_share(smaps: &str, range: Range<usize>) -> f64 {
 }
 
 impl Backing {
-    fn title(self) -> &'static str {
+    pub(super) fn title(self) -> &'static str {
         match self {
             Self::Anonymous => "anonymous",
             Self::HugePages => "explicit huge pages",
@@ -157,7 +157,7 @@ impl Backing {
         format!("/hostpin-bench-{}", std::process::id())
     }
 
-    fn region(self, bench: &Bench, len: usize, options: &PinOptions) -> Result<Closing> {
+    pub(super) fn region(self, bench: &Bench, len: usize, options: &PinOptions) -> Result<Closing> {
         match self {
             Self::Anonymous => bench.region(hostpin::Backing::Anonymous(len), options),
             Self::Memfd => bench.region(hostpin::Backing::Memfd(len), options),
@@ -181,13 +181,19 @@ impl Backing {
     }
 
     fn pages(self, len: usize) -> Result<Pages> {
-        let fd = match self {
-            Self::Anonymous => return Pages::huge(len),
+        match self {
+            Self::Anonymous => Pages::huge(len),
             Self::HugePages => {
                 let why = "vm.nr_hugepages reserves too few";
-                return Pages::reserved(len).map_err(|_| Error::new(ErrorKind::Unsupported, why));
+                Pages::reserved(len).map_err(|_| Error::new(ErrorKind::Unsupported, why))
             }
-            Self::Memfd => memfd_create("floor", MemfdFlags::CLOEXEC),
+            Self::Memfd | Self::Shared => self.plain_shared_pages(len).map(Pages::advised),
+        }
+    }
+
+    /// Shared memory of this kind, mapped with no advice.
+    pub(super) fn plain_shared_pages(self, len: usize) -> Result<Pages> {
+        let fd = match self {
             Self::Shared => {
                 let (name, flags) = (
                     Self::shared_name(),
@@ -196,6 +202,7 @@ impl Backing {
                 shm::open(&name, flags, Mode::RUSR | Mode::WUSR)
                     .and_then(|fd| shm::unlink(&name).map(|()| fd))
             }
+            _ => memfd_create("floor", MemfdFlags::CLOEXEC),
         };
         Pages::shared(
             File::from(fd.map_err(|why| os_error(self.title(), why))?),
@@ -209,6 +216,12 @@ impl Backing {
 pub(super) struct Closing {
     start: usize,
     region: Option<Region>,
+}
+
+impl Closing {
+    pub(super) fn get(&self) -> &Region {
+        self.region.as_ref().expect("only dropping takes it")
+    }
 }
 
 impl Drop for Closing {
@@ -232,7 +245,7 @@ impl Bench {
         })
     }
 
-    fn seconds_in_driver(&self) -> Result<f64> {
+    pub(super) fn seconds_in_driver(&self) -> Result<f64> {
         let stats = hostpin::stats()?;
         Ok(stats
             .drivers

@@ -52,7 +52,10 @@ pub(super) fn while_pinning(bench: &Bench, bytes: usize) -> Result<Vec<Table>> {
 }
 
 /// The longest copy while `pin` ran, and how long `pin` took.
-fn longest_copy<T>(link: &RefCell<Link>, pin: impl FnOnce() -> Result<T>) -> Result<(Sample, f64)> {
+pub(super) fn longest_copy<T>(
+    link: &RefCell<Link>,
+    pin: impl FnOnce() -> Result<T>,
+) -> Result<(Sample, f64)> {
     let link = &mut *link.borrow_mut();
     let copy = || Ok(time(|| link.copy(Direction::Upload))?.seconds);
     let ((pinning, _pinned), _, longest) = beside(copy, || Sample::of(pin))?;
