@@ -1,4 +1,4 @@
-//! The Python package with real PyTorch and DeepSpeed: two suites, and the matrix of versions.
+//! The Python package with real PyTorch, DeepSpeed and `transformers`: two suites, and the matrix of versions.
 
 use std::path::{Path, PathBuf};
 
@@ -8,6 +8,7 @@ use xshell::{Shell, cmd};
 use crate::{python, tools};
 
 const DEEPSPEED: &str = "deepspeed==0.20.3";
+const TRANSFORMERS: &[&str] = &["transformers==5.23.0", "accelerate==1.15.0"];
 /// The oldest PyTorch on which `install()` works.
 const CUDA_PYTORCH: &str = "2.11.0";
 
@@ -31,11 +32,11 @@ pub struct Args {
     rows: Vec<String>,
 }
 
-/// PyTorch for the CPU with pytest and DeepSpeed on top. Returns its prefix.
-fn cpu_environment(sh: &Shell) -> Result<PathBuf> {
+/// PyTorch for the CPU with pytest and `packages` on top. Returns its prefix.
+fn cpu_environment(sh: &Shell, name: &str, packages: &[&str]) -> Result<PathBuf> {
     let pytorch = tools::pytorch(sh)?;
-    let specs = [python::PYTEST, &[DEEPSPEED]].concat();
-    tools::install("frameworks", &specs, |prefix| {
+    let specs = [python::PYTEST, packages].concat();
+    tools::install(name, &specs, |prefix| {
         let venv = cmd!(sh, "{pytorch}/bin/python -m venv --system-site-packages");
         venv.arg("--without-pip").arg(prefix).run()?;
         add_beside_pytorch(sh, prefix, &specs)
@@ -72,21 +73,25 @@ pub fn simulated_python(sh: &Shell, folder: &Path) -> Result<PathBuf> {
 }
 
 /// Runs `tests` with the Python in `prefix`, and with ninja, which PyTorch looks for on PATH.
-fn test(sh: &Shell, prefix: &Path, ninja: &Path, package: &Path, tests: &[&str]) -> Result<()> {
+/// The environment `pytorch` holds ninja, and keeps what is compiled against its PyTorch.
+fn test(sh: &Shell, prefix: &Path, pytorch: &Path, package: &Path, tests: &[&str]) -> Result<()> {
     let inherited = sh.var_os("PATH").unwrap_or_default();
-    let path = [prefix.join("bin"), ninja.join("bin")].into_iter();
+    let path = [prefix.join("bin"), pytorch.join("bin")].into_iter();
     let path = std::env::join_paths(path.chain(std::env::split_paths(&inherited)))?;
     let _path = sh.push_env("PATH", path);
-    let _builds = sh.push_env("TORCH_EXTENSIONS_DIR", prefix.join("extensions"));
+    let _builds = sh.push_env("TORCH_EXTENSIONS_DIR", pytorch.join("extensions"));
     python::pytest(sh, prefix, package, tests)
 }
 
 /// The `frameworks` suite, on PyTorch for the CPU.
 pub fn cpu_suite(sh: &Shell) -> Result<()> {
-    let (prefix, wheel) = (cpu_environment(sh)?, python::unpacked_wheel(sh)?);
+    let prefix = cpu_environment(sh, "frameworks", &[DEEPSPEED])?;
+    let (pytorch, wheel) = (tools::pytorch(sh)?, python::unpacked_wheel(sh)?);
     let installed = "packaging/test_with_pytorch.py";
     let tests = ["torch", "deepspeed", "guides", installed];
-    test(sh, &prefix, &tools::pytorch(sh)?, &wheel, &tests)
+    let with_deepspeed = test(sh, &prefix, &pytorch, &wheel, &tests);
+    let prefix = cpu_environment(sh, "transformers", TRANSFORMERS)?;
+    with_deepspeed.and(test(sh, &prefix, &pytorch, &wheel, &["transformers"]))
 }
 
 /// The `torch-cuda` suite, on PyTorch's CUDA build and the simulator.

@@ -136,3 +136,19 @@ def test_a_budget_that_cannot_be_met_warns_once_and_a_bad_one_is_refused():
     for budget in (-1, "half", 0.5):
         with pytest.raises((ValueError, TypeError)):
             hostpin.torch.offload_activations(budget=budget)
+
+
+@fresh()
+def test_a_compiled_graph_which_unpacks_everything_at_once_moves_only_the_excess():
+    from hostpin.torch import offload_activations
+
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(8)))
+    batch, loss_of = (
+        torch.randn(32, 64),
+        torch.compile(lambda x: model(x).sum(), backend="aot_eager"),
+    )
+    offload = offload_activations(budget=5 * batch.nbytes)
+    expected = measured_step(model, loss_of, [batch])[0]
+    for _ in range(2):
+        bits, _, moved_bytes = measured_step(model, loss_of, [batch], offload)
+    assert torch.equal(bits, expected) and moved_bytes == 3 * batch.nbytes

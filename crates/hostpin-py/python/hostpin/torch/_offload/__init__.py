@@ -6,6 +6,7 @@ for the tracker while everything fits.
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -18,8 +19,6 @@ from .._deepspeed_config import Config, offload_settings
 from .saved import Saved
 from .tracker import Tracker
 
-_has_storage = torch._C._has_storage
-
 
 @functools.cache
 def _engine(device: torch.device, **options: Any) -> Engine:
@@ -30,7 +29,13 @@ def _engine(device: torch.device, **options: Any) -> Engine:
 @functools.cache
 def _untraced(function: Callable[..., Any]) -> Any:
     """``torch.compile`` would trace a hook that is called between two of its graphs."""
-    return torch.compiler.disable(function)
+    frames = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "_FrameExecStrategy"):
+        return torch.compiler.disable(function)
+    # This marks its code, and all that it calls, without the cost of a wrapper at each call.
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
 
 
 class offload_activations:
@@ -91,7 +96,7 @@ class offload_activations:
     def __enter__(self) -> Self:
         stack = contextlib.ExitStack()
         if self.enabled:
-            pack = functools.partial(_untraced(offload_activations._pack), self)
+            pack = types.MethodType(_untraced(offload_activations._pack), self)
             hooks = torch.autograd.graph.saved_tensors_hooks(pack, _untraced(Saved.unpack))
             stack.enter_context(hooks)
         for tracker in filter(None, self._trackers.values()):
@@ -128,24 +133,15 @@ class offload_activations:
 
     def _pack(self, tensor: torch.Tensor) -> Saved:
         saved = Saved(tensor)
-        if _is_plain(tensor):
-            device = tensor.device
-            if device not in self._trackers:
-                engine = functools.partial(_engine, device, **self._options)
-                moves = device.type == self._device_type
-                self._trackers[device] = Tracker(device, engine, *self._policy) if moves else None
-            if (tracker := self._trackers[device]) is not None:
+        if type(tensor) is torch.Tensor and not issubclass(type(tensor._base), torch.nn.Parameter):
+            try:
+                tracker = self._trackers[tensor.device]
+            except KeyError:
+                tracker = self._trackers.setdefault(tensor.device, self._tracker(tensor.device))
+            if tracker is not None:
                 tracker.save(saved)
         return saved
 
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether it is a view of one storage, and it is no part of a parameter."""
-    return (
-        type(tensor) is torch.Tensor
-        and not issubclass(type(tensor._base), torch.nn.Parameter)
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
-        and _has_storage(tensor)
-        and tensor.numel() != 0
-    )
+    def _tracker(self, device: torch.device) -> Tracker | None:
+        engine = functools.partial(_engine, device, **self._options)
+        return Tracker(device, engine, *self._policy) if device.type == self._device_type else None

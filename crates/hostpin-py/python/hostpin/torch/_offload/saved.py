@@ -85,6 +85,16 @@ class Saved:
         self.tensor = tensor.detach() if self.has_history else tensor
         self.storage: Storage | None = None
 
+    def is_plain(self) -> bool:
+        """Whether it is a view of some bytes of one storage."""
+        tensor = self.tensor
+        return (
+            tensor.layout is torch.strided
+            and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
+            and torch._C._has_storage(tensor)
+            and tensor.numel() != 0
+        )
+
     def unpack(self) -> torch.Tensor:
         tensor, storage = self.tensor, self.storage
         if tensor._version != self.version:

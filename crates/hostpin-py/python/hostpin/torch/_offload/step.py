@@ -12,6 +12,8 @@ from ..._errors import PlanBudgetError
 from ..._plan import plan
 
 UNPACK = -1
+# A graph with more reads than this would take seconds to plan.
+_MOST_READS = 1 << 21
 
 Call = tuple[int, int]
 """A storage's index, and its size if it is saved or else ``UNPACK``."""
@@ -32,6 +34,9 @@ class Life:
     in_use_since: int | None = None
     end: int | None = None
 
+    def all_uses(self, end: int) -> list[range]:
+        return self.uses + ([] if self.in_use_since is None else [range(self.in_use_since, end)])
+
     def end_use(self, now: int) -> None:
         if self.in_use_since is not None:
             self.uses.append(range(self.in_use_since, now))
@@ -49,8 +54,6 @@ class Schedule(NamedTuple):
     departures: frozenset[tuple[int, int]]
     # These are in the order in which they start.
     fetches: list[Fetch]
-    # This is above the budget if that cannot be met.
-    peak_bytes: int
 
 
 class Step:
@@ -66,10 +69,26 @@ class Step:
     def activation_bytes(self) -> int:
         return sum(life.nbytes for life in self.lives if life.is_activation)
 
+    def can_be_planned(self) -> bool:
+        uses = (use for life in self._movable() for use in life.all_uses(self._end(life)))
+        return sum(map(len, uses)) <= _MOST_READS
+
+    def unpacked_with(self, index: int, call: int) -> set[int]:
+        """The storages that are unpacked from ``call`` on, for as long as this one is in use."""
+        life = self.lives[index]
+        stop = next((use.stop for use in life.all_uses(self._end(life)) if call in use), call)
+        return {other for other, what in self.calls[call:stop] if what == UNPACK}
+
+    def _movable(self) -> list[Life]:
+        return [life for life in self.lives if life.is_activation and life.can_move and life.calls]
+
+    def _end(self, life: Life) -> int:
+        return len(self.calls) if life.end is None else life.end
+
     @functools.cached_property
     def schedule(self) -> Schedule:
         """The plan for a step like this one, which has ended."""
-        lives = [life for life in self.lives if life.is_activation and life.can_move and life.calls]
+        lives = self._movable()
         fixed = self.activation_bytes() - sum(life.nbytes for life in lives)
         reads, call_at = self._nodes(lives)
         writes = {life.calls[0]: str(life.index) for life in lives}
@@ -94,17 +113,15 @@ class Step:
             departures.add((life.index, max(call for call in life.calls if call < gone)))
             if later := [call for call in life.calls if call >= gone]:
                 fetches.append(Fetch(call_at[trip["away_until"]][0], later[0], life.index))
-        return Schedule(frozenset(departures), sorted(fetches), planned.peak_bytes + fixed)
+        return Schedule(frozenset(departures), sorted(fetches))
 
     def _nodes(self, lives: list[Life]) -> tuple[list[list[str]], list[tuple[int, bool]]]:
         """Gives what each node reads, and its call. A node that is no call names the next one."""
         nodes: dict[tuple[int, bool, int], list[str]]
         nodes = {(call, True, 0): [] for call in range(len(self.calls))}
         for life in lives:
-            name, end = str(life.index), len(self.calls) if life.end is None else life.end
-            uses = life.uses + (
-                [] if life.in_use_since is None else [range(life.in_use_since, end)]
-            )
+            name, end = str(life.index), self._end(life)
+            uses = life.all_uses(end)
             for call in (call for use in uses for call in use if call != life.calls[0]):
                 nodes[call, True, 0].append(name)
             # The planner frees a buffer at its last read, but autograd may keep one for longer.

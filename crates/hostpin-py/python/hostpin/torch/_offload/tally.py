@@ -14,25 +14,29 @@ _LONGEST = 1 << 16
 class Tally:
     """Its total may be too high, since it learns of frees only when it counts again."""
 
-    def __init__(self, kept: Mapping[int, torch.UntypedStorage]):
-        self._kept = kept
+    def __init__(self, limit: int, kept: Mapping[int, torch.UntypedStorage]):
+        self.limit, self._kept = limit, kept
         self._saves: list[weakref.ref[Saved]] = []
         self._sizes: dict[int, int] = {}
         self._longest = _LONGEST
         self.total = self.peak = 0
         self.recount()
 
-    def add(self, saved: Saved, limit: int) -> bool:
-        """Notes ``saved``, and says whether everything still fits in ``limit``."""
-        memory = saved.tensor.untyped_storage()
+    def add(self, saved: Saved) -> bool:
+        """Notes ``saved``, and says whether everything still fits in the limit."""
+        try:
+            memory = saved.tensor.untyped_storage()
+        except RuntimeError:
+            # It is sparse, or the like, and never moves.
+            return True
         key, nbytes = id(memory), memory.nbytes()
         self._saves.append(weakref.ref(saved))
         if self._sizes.get(key) != nbytes:
             self._sizes[key] = nbytes
             self.total += nbytes
-        if self.total > limit or len(self._saves) > self._longest:
+        if self.total > self.limit or len(self._saves) > self._longest:
             self.recount()
-            if self.total > limit:
+            if self.total > self.limit:
                 return False
         if self.total > self.peak:
             self.peak = self.total

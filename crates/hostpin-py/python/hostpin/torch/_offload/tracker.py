@@ -19,7 +19,7 @@ import functools
 import logging
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from operator import attrgetter
 from typing import Any
 
@@ -130,7 +130,7 @@ class Tracker:
 
     def save(self, saved: Saved) -> None:
         tally = self._tally
-        if tally is not None and (self._capturing() or tally.add(saved, self._limit)):
+        if tally is not None and (self._capturing() or tally.add(saved)):
             return
         with self._shared.lock:
             now = current_stream(self._device)
@@ -144,7 +144,8 @@ class Tracker:
                 else:
                     self.save(saved)
                 return
-            if tally.total <= self._limit:
+            tally.limit = self._limit
+            if tally.total <= tally.limit:
                 return
             # The tally does not know in which streams its tensors were written.
             if self._device.type != "cpu":
@@ -162,13 +163,15 @@ class Tracker:
             self._forget_the_dead()
             if can_move:
                 self._shared.poll(now)
-            if entry in self._shared.in_use and not entry.life.is_activation and storage.is_idle():
+            if not entry.life.is_activation and storage.is_idle():
                 self._count_as_activation(entry)
+            # No later poll may send it away.
+            self._shared.in_use.pop(entry, None)
             if entry in self._leaving:
                 self._land(entry, wait=True)
+            if can_move:
+                self._make_room(entry.charge if entry.is_away else 0, now, entry)
             if entry.is_away:
-                self._idle.pop(entry, None)
-                self._make_room(entry.charge, now)
                 self._fetch(entry, storage, now)
             if storage.memory is None:
                 self._restore(entry, storage, now)
@@ -177,8 +180,6 @@ class Tracker:
             entry.step.has_unpacked = True
             if self._budget is None:
                 self._shared.in_use.pop(entry, None)
-            if can_move:
-                self._make_room(0, now)
             # Being early is optional, so it must not be what runs the device out of memory.
             with contextlib.suppress(torch.OutOfMemoryError):
                 if self._model is not None and entry.step is self._step:
@@ -233,6 +234,8 @@ class Tracker:
     # Following the step.
 
     def _track(self, saved: Saved, now: Streams) -> None:
+        if not saved.is_plain():
+            return
         memory = saved.tensor.untyped_storage()
         nbytes = memory.nbytes()
         if self._budget is None and nbytes < self._min_bytes:
@@ -314,9 +317,12 @@ class Tracker:
             return
         same = next((known for known in self._known if known.calls == step.calls), None)
         others = [known for known in self._known if known is not same]
-        self._known = [step if same is None or same.is_rough else same, *others][:_STEPS]
+        if same is not None and not same.is_rough:
+            self._known = [same, *others]
+        elif step.can_be_planned():
+            self._known = [step, *others][:_STEPS]
         if step.activation_bytes() <= self._limit:
-            self._tally = Tally(self._kept)
+            self._tally = Tally(self._limit, self._kept)
 
     def _forget_the_dead(self) -> None:
         while self._dead:
@@ -346,11 +352,16 @@ class Tracker:
 
     # Moving.
 
-    def _make_room(self, nbytes: int, now: Streams) -> None:
+    def _make_room(self, nbytes: int, now: Streams, wanted: Entry | None = None) -> None:
         """Waits until ``nbytes`` more fit in the budget, or nothing else can leave."""
         if self._budget is None or nbytes <= self._limit:
             return
-        self._start_leaving(self._budget - nbytes, now)
+        spared = set() if wanted is None else {wanted}
+        if wanted is not None and self._model is not None and wanted.step is self._step:
+            # Those that are unpacked with it would come straight back, and lower no peak.
+            together = self._model.unpacked_with(wanted.life.index, len(self._step.calls))
+            spared.update(self._step_entries[at] for at in together if at < len(self._step.lives))
+        self._start_leaving(self._budget - nbytes, now, spared)
         self._wait_for_room(nbytes)
 
     def _wait_for_room(self, nbytes: int) -> bool:
@@ -361,12 +372,16 @@ class Tracker:
     def _staying(self) -> int:
         return self._charged - sum(entry.charge for entry in self._leaving)
 
-    def _start_leaving(self, most: int, now: Streams) -> None:
-        if self._charged <= most or self._staying() <= most:
-            return
-        self._shared.poll(now, everything=True)
-        while self._idle and self._staying() > most:
-            self._leave(next(iter(self._idle)), now)
+    def _start_leaving(self, most: int, now: Streams, spared: Container[Entry] = ()) -> None:
+        has_polled = False
+        while self._staying() > most:
+            if oldest := next((entry for entry in self._idle if entry not in spared), None):
+                self._leave(oldest, now)
+            elif has_polled:
+                return
+            else:
+                self._shared.poll(now, everything=True)
+                has_polled = True
 
     def _leave(self, entry: Entry, now: Streams) -> None:
         # After a failure it is not tried again, and stays on the device.
