@@ -243,7 +243,7 @@ step_plan() {
 
 step_bench() {
     if [ -n "$quick" ]; then set -- --size 1MiB --repeats 1; else set -- --repeats 5; fi
-    row Benchmarks text in_parts 'bandwidth pin stall batch staging regions unified' \
+    row Benchmarks text in_parts 'bandwidth pin stall batch staging caches regions unified' \
         "$hostpin" bench "$@"
 }
 
