@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::ptr;
 use std::sync::OnceLock;
 
@@ -95,6 +96,26 @@ pub(crate) fn missing_bytes(range: HostRange) -> Result<usize> {
             .count();
     }
     Ok(missing * page_size())
+}
+
+/// How many of the bytes in `range`'s pages, a private mapping of a file, the process has no copy of
+/// in memory. Where the kernel does not say, that is all of them.
+pub(crate) fn uncopied_bytes(range: HostRange) -> usize {
+    const PRESENT: u64 = 1 << 63;
+    const IN_FILE: u64 = 1 << 61;
+    const STEP: usize = 4096;
+    let (start, len) = pages_of(range);
+    let pages = start / page_size()..(start + len) / page_size();
+    let Ok(map) = File::open("/proc/self/pagemap") else {
+        return len;
+    };
+    let copies_from = |first: usize| {
+        let mut entries = vec![0_u64; STEP.min(pages.end - first)];
+        let read = map.read_exact_at(bytemuck::cast_slice_mut(&mut entries), first as u64 * 8);
+        let is_copy = |entry: &&u64| **entry & (PRESENT | IN_FILE) == PRESENT;
+        read.map_or(0, |()| entries.iter().filter(is_copy).count())
+    };
+    len - pages.clone().step_by(STEP).map(copies_from).sum::<usize>() * page_size()
 }
 
 /// Whether the kernel calls every page resident, as gVisor does.

@@ -25,6 +25,8 @@ pub(crate) enum Fill<'a> {
     Fresh,
     /// The caller's private memory, whose contents are not ours to write.
     Private,
+    /// A private mapping of a file, each of whose pages is replaced by a copy.
+    Copy,
     /// A file or read-only memory, which a write would dirty or duplicate.
     Read,
     /// The same as `Fresh`, but shared with forked children.

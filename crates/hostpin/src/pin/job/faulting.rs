@@ -3,6 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 
+use accelerator_api::Traits;
+
 use super::{Job, Source};
 use crate::base::os::mapping::advise;
 use crate::base::os::placement::OnFork;
@@ -32,6 +34,8 @@ impl<'a> Job<'a> {
             Source::Fresh(_) | Source::Reserved(_) => Fill::Fresh,
             Source::Shared { fill, .. } => fill,
             Source::Existing(nature) if nature.writable && !nature.file => Fill::Private,
+            // A vendor would make the copies under its lock, with no check that they fit.
+            _ if self.is_in_private_file() && !self.device.has(Traits::LOCK_ONLY) => Fill::Copy,
             Source::Existing(_) => Fill::Read,
         }
     }
@@ -67,6 +71,7 @@ impl<'a> Job<'a> {
                 0 => return Ok(None),
                 missing => missing,
             },
+            (_, Fill::Copy) => inspect::uncopied_bytes(self.range),
             _ => inspect::missing_bytes(self.range)?,
         };
         start_helpers(len, self.config.thread_count());

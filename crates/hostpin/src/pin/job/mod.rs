@@ -141,6 +141,12 @@ impl<'a> Job<'a> {
         }
     }
 
+    /// Whether it is a file that is mapped privately, so that pinning it for writing copies it.
+    fn is_in_private_file(&self) -> bool {
+        let in_file = matches!(self.source, Source::Existing(it) if it.file && !it.shared);
+        in_file && self.is_writable()
+    }
+
     /// Pins `record`'s range, or leaves it pageable, as the policy says. After an error the record
     /// keeps whatever could not be undone.
     ///
@@ -241,6 +247,9 @@ impl<'a> Job<'a> {
             return Ok(Pin::Foreign);
         }
         self.check_limits(&plan)?;
+        if self.is_in_private_file() && self.device.has(Traits::LOCK_ONLY) {
+            claim.lock_without_copying();
+        }
         claim.pay_with(self.charge.take().map_or_else(|| self.pay(), Ok)?);
         // SAFETY: the caller keeps the range mapped.
         let mut register = |piece: &Piece| unsafe { claim.register(piece) };

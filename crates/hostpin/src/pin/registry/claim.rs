@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use accelerator_api::{HostRange, RegisterFlags, Traits};
+use accelerator_api::{Capabilities, HostRange, RegisterFlags, Traits};
 
 use super::entry::Steps;
 use super::plan::{Piece, Plan};
@@ -27,6 +27,8 @@ pub(crate) struct Claim<'a> {
     record: &'a Hold,
     range: HostRange,
     flags: RegisterFlags,
+    /// What the driver is told, which may be less than what copies are allowed.
+    driver_flags: RegisterFlags,
     segments: Vec<Segment>,
     /// This is set once all the segments are registered.
     chunks: Option<Vec<Range<usize>>>,
@@ -42,6 +44,7 @@ impl<'a> Claim<'a> {
             record,
             range,
             flags,
+            driver_flags: flags,
             segments: Vec::new(),
             chunks: None,
             charge: None,
@@ -101,6 +104,14 @@ impl<'a> Claim<'a> {
         Ok(whole && theirs > 0)
     }
 
+    /// Has a driver that only locks pages lock them as they are. With no device on them, they can
+    /// still be written, and only those that are get copied.
+    pub(crate) fn lock_without_copying(&mut self) {
+        if self.record.device.can(Capabilities::READ_ONLY) {
+            self.driver_flags |= RegisterFlags::READ_ONLY;
+        }
+    }
+
     /// Gives the claim the budget's consent. The record keeps what its pieces turn out to cost.
     pub(crate) fn pay_with(&mut self, charge: Charge) {
         self.charge = Some(charge);
@@ -120,10 +131,10 @@ impl<'a> Claim<'a> {
         let segment = match &mut self.charge {
             // SAFETY: the unit lies in the claimed range's pages, so it is mapped as long.
             Some(charge) if piece.edge => unsafe {
-                Segment::share_edge(device, range, self.flags, charge)
+                Segment::share_edge(device, range, self.driver_flags, charge)
             },
             // SAFETY: the piece keeps the driver's rules, and the claim keeps everyone else out.
-            _ => unsafe { Segment::register(device, range, self.flags) },
+            _ => unsafe { Segment::register(device, range, self.driver_flags) },
         };
         self.segments.push(segment?);
         Ok(())
