@@ -471,6 +471,7 @@ typedef struct hostpin_api {
   hostpin_status (*node_stats_json)(char *text, size_t capacity, size_t *len);
   hostpin_status (*region_wait_ready)(struct hostpin_region *region, bool *all_pinned);
   hostpin_status (*region_grow)(struct hostpin_region *region, size_t new_len);
+  hostpin_status (*pool_shrink)(struct hostpin_pool *pool);
 } hostpin_api;
 
 // Not pinned.
@@ -777,6 +778,9 @@ hostpin_status hostpin_pool_reserve(struct hostpin_pool *pool, size_t len);
 
 // Gives back this pool's idle memory, as `hostpin_trim` does for all.
 hostpin_status hostpin_pool_trim(struct hostpin_pool *pool);
+
+// Gives back this pool's idle memory, except what has been reserved.
+hostpin_status hostpin_pool_shrink(struct hostpin_pool *pool);
 
 // Maps `backing`, faults it in on several threads, and pins it. `options` may be NULL. If that
 // fails, nothing stays pinned.

@@ -134,3 +134,10 @@ pub unsafe extern "C" fn hostpin_pool_trim(pool: *mut hostpin_pool) -> hostpin_s
     // SAFETY: the crate's contract.
     enter(|| Ok(unsafe { live(pool) }?.trim()?))
 }
+
+/// Gives back this pool's idle memory, except what has been reserved.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hostpin_pool_shrink(pool: *mut hostpin_pool) -> hostpin_status {
+    // SAFETY: the crate's contract.
+    enter(|| Ok(unsafe { live(pool) }?.shrink()?))
+}

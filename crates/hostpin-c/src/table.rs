@@ -215,6 +215,7 @@ pub struct hostpin_api {
     pub region_wait_ready:
         unsafe extern "C" fn(region: *mut hostpin_region, all_pinned: *mut bool) -> hostpin_status,
     pub region_grow: extern "C" fn(region: *mut hostpin_region, new_len: usize) -> hostpin_status,
+    pub pool_shrink: unsafe extern "C" fn(pool: *mut hostpin_pool) -> hostpin_status,
 }
 
 static API: hostpin_api = hostpin_api {
@@ -276,6 +277,7 @@ static API: hostpin_api = hostpin_api {
     node_stats_json: hostpin_node_stats_json,
     region_wait_ready: hostpin_region_wait_ready,
     region_grow: hostpin_region_grow,
+    pool_shrink: hostpin_pool_shrink,
 };
 
 /// The table of this copy of hostpin, for a Rust library to hand to native code.

@@ -1,8 +1,9 @@
 //! Reads what Python passes as a fence: one of hostpin's, or a callable.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use hostpin::Fence;
+use hostpin::{Fence, bindings};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -25,6 +26,8 @@ impl FromPyObject<'_, '_> for AnyFence {
             Ok(Self(Arc::new(event.get().0.clone())))
         } else if let Ok(transfer) = value.cast::<Transfer>() {
             Ok(Self(Arc::new(transfer.get().end.clone())))
+        } else if let Ok(gate) = value.cast::<Gate>() {
+            Ok(Self(Arc::clone(&gate.get().0) as _))
         } else if value.is_callable() {
             let callable = Mutex::new(Some(value.to_owned().unbind()));
             let fence = Arc::new(Callable(Kept::new(callable)));
@@ -48,6 +51,35 @@ impl Fence for AnyFence {
     }
 }
 
+/// A fence that the package's own Python code opens. However much memory waits for it, it is polled
+/// once, and without the GIL.
+#[pyclass(module = "hostpin._native", frozen)]
+pub(crate) struct Gate(Arc<IsOpen>);
+
+struct IsOpen(AtomicBool);
+
+#[pymethods]
+impl Gate {
+    #[new]
+    fn new() -> Self {
+        Self(Arc::new(IsOpen(AtomicBool::new(false))))
+    }
+
+    fn open(&self) {
+        self.0.0.store(true, Ordering::Release);
+    }
+}
+
+impl Fence for IsOpen {
+    fn has_passed(&self) -> bool {
+        self.0.load(Ordering::Acquire)
+    }
+
+    fn order(&self) -> Option<(u64, u64)> {
+        Some((1 << 63 | std::ptr::from_ref(self).addr() as u64, 0))
+    }
+}
+
 /// The callable is let go once it has said yes, since it may refer to the memory that it fences.
 struct Callable(Kept<Mutex<Option<Py<PyAny>>>>);
 
@@ -67,4 +99,14 @@ impl Fence for Callable {
         // Any other thread cannot tell, and leaves the question to one of Python's.
         on_python_thread(ask).unwrap_or(false)
     }
+}
+
+/// Has `hurry` called before each trim and in each shortage that is on one of Python's threads.
+#[pyfunction]
+pub(crate) fn hurry_fences_with(hurry: Py<PyAny>) {
+    static HURRY: OnceLock<Py<PyAny>> = OnceLock::new();
+    HURRY.get_or_init(|| hurry);
+    bindings::hurry_fences_with(|| {
+        on_python_thread(|py| HURRY.get().map(|it| report(py, it.call0(py).map(drop))));
+    });
 }

@@ -46,6 +46,7 @@ mod _native {
         device_memory::DeviceMemory,
         doctor::{Report, doctor},
         event::{Event, StreamFence, release_captured},
+        fence::{Gate, hurry_fences_with},
         handle::HostMemory,
         mailbox::shut_down,
         offload::{Engine, Ticket},
@@ -53,7 +54,7 @@ mod _native {
         pool::{Buffer, Pool},
         process::{
             DriverInfo, apply_settings, c_api, config, drivers, format_size, node_stats,
-            parse_size, reset_peaks, run_command, stats, trim,
+            page_out_of_file, parse_size, reset_peaks, run_command, stats, trim,
         },
         region::{Backing, Chunk, Region, Unified, unlink_shared},
         transfer::{BorrowedHost, Stream, Transfer},

@@ -1,7 +1,7 @@
 //! What concerns the whole process: drivers, settings, statistics and the command.
 
 use std::ffi::OsString;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
@@ -78,6 +78,11 @@ pub(crate) fn reset_peaks(py: Python<'_>) -> PyResult<()> {
 #[pyfunction]
 pub(crate) fn trim(py: Python<'_>) -> PyResult<()> {
     call(py, hostpin::trim)
+}
+
+#[pyfunction]
+pub(crate) fn page_out_of_file(py: Python<'_>, address: usize, nbytes: usize) -> bool {
+    py.detach(|| hostpin::bindings::page_out_of_file(ptr::without_provenance(address), nbytes))
 }
 
 #[pyfunction]

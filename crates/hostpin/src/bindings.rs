@@ -9,8 +9,9 @@ use std::sync::Arc;
 pub use accelerator_api::Direction;
 
 pub use crate::base::interrupt::watch_for_interrupts;
+use crate::base::os::{self, inspect, mapping};
 use crate::base::{Failed, PinState, Reason, Result, process};
-use crate::lifetime::{Fence, Hold, Kind, LastFence, Record, index};
+use crate::lifetime::{Fence, Hold, Kind, LastFence, Record, fence, index};
 use crate::memory::Region;
 use crate::pin::registry::Entry;
 use crate::pool::{self, Buffer};
@@ -98,6 +99,20 @@ pub fn fence_at_free(address: usize, stream: Stream) -> bool {
         block.fence_at_free(name, make).then_some(())
     };
     index::ask_blocks(address, ask).is_some()
+}
+
+/// Has `hurry` called before each trim and in each shortage, under no lock. The first one stays.
+pub fn hurry_fences_with(hurry: fn()) {
+    fence::HURRY.get_or_init(|| hurry);
+}
+
+/// If the `len` bytes at `start` are a private mapping of a file, this asks the kernel to take them
+/// out of RAM, and says so. They are read again if they are used.
+pub fn page_out_of_file(start: *const u8, len: usize) -> bool {
+    let is_private_file = |range: &_| inspect::nature(*range).is_ok_and(|it| it.file && !it.shared);
+    let range = os::host_range(start, len).ok().filter(is_private_file);
+    // SAFETY: the advice changes no byte. Where it is refused, the pages only stay in memory.
+    range.is_some_and(|range| unsafe { mapping::advise(range, libc::MADV_PAGEOUT) }.is_ok())
 }
 
 /// Starts a copy to or from the `len` bytes at `host`. Every buffer and region of hostpin's that it

@@ -53,6 +53,7 @@ TEST(every_null_pointer_is_an_error) {
   NULL_IS_REFUSED(hostpin_pool_release(NULL));
   NULL_IS_REFUSED(hostpin_pool_reserve(NULL, 64));
   NULL_IS_REFUSED(hostpin_pool_trim(NULL));
+  NULL_IS_REFUSED(hostpin_pool_shrink(NULL));
   NULL_IS_REFUSED(hostpin_pool_get_stats(NULL, &figures));
   NULL_IS_REFUSED(hostpin_pool_get_stats(pool, NULL));
   NULL_IS_REFUSED(hostpin_alloc(NULL, 64, NULL, &out));

@@ -22,7 +22,7 @@ _Reason: TypeAlias = Literal[
 ]
 _Numa: TypeAlias = Literal["device", "off", "interleave"] | int
 _Location: TypeAlias = Literal["host", "device"]
-_Fence: TypeAlias = StreamFence | Event | Transfer | Callable[[], object]
+_Fence: TypeAlias = StreamFence | Event | Transfer | Gate | Callable[[], object]
 _Parts: TypeAlias = Iterable[tuple[int, int, int]]
 # A DeviceMemory, or a contiguous array with __cuda_array_interface__.
 _OnDevice: TypeAlias = DeviceMemory | Any
@@ -485,6 +485,12 @@ class StreamFence:
     def has_passed(self) -> bool: ...
 
 @final
+class Gate:
+    """A fence that passes once it is opened. It is for this package's own use."""
+
+    def open(self) -> None: ...
+
+@final
 class Plan:
     """How to run a graph, and the memory that this takes. The fields are ``hostpin plan``'s."""
 
@@ -623,4 +629,6 @@ def plan_file(path: str | os.PathLike[str], options: Mapping[str, object]) -> Pl
 def plan_json(json: bytes, options: Mapping[str, object]) -> Plan: ...
 def run_command(arguments: list[str], this_program: list[str]) -> int: ...
 def on_collection(phase: str, info: Mapping[str, int]) -> None: ...
+def hurry_fences_with(hurry: Callable[[], object]) -> None: ...
+def page_out_of_file(address: int, nbytes: int) -> bool: ...
 def shut_down() -> None: ...

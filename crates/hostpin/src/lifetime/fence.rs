@@ -3,7 +3,7 @@
 //! No fence is polled under a lock, and none in the background: the list of waiters is swept
 //! whenever memory is wanted.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::Waitlist;
 use crate::base::process;
@@ -55,4 +55,16 @@ pub(crate) fn sweep() {
 #[inline]
 pub(crate) fn sweep_briefly() -> bool {
     WAITLIST.sweep(4)
+}
+
+/// A binding's function that makes its own fences pass now, where it would otherwise wait for more
+/// of them to gather. It may block briefly.
+pub(crate) static HURRY: OnceLock<fn()> = OnceLock::new();
+
+/// [`sweep`], for a trim or a shortage, which should find all the memory that can be had.
+pub(crate) fn sweep_urgently() {
+    if let Some(hurry) = HURRY.get() {
+        hurry();
+    }
+    sweep();
 }

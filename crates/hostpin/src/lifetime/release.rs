@@ -190,7 +190,7 @@ impl Drop for Hold {
 pub(crate) fn collect(limit: TimeLimit) -> Vec<&'static Device> {
     let stuck = std::mem::take(&mut *STUCK.lock());
     drop(stuck);
-    fence::sweep();
+    fence::sweep_urgently();
     let mut devices = opened_devices();
     devices.retain(|device| !device.janitor.settle(limit));
     devices

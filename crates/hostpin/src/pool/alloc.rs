@@ -191,7 +191,7 @@ impl Shared {
             size,
             ..
         } = request;
-        fence::sweep();
+        fence::sweep_urgently();
         self.locked(size, |state, leaving| {
             state.drain_all(&[Size::Small, Size::Large], leaving);
             let home = [size, size.other()]

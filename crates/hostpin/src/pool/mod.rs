@@ -223,9 +223,18 @@ impl Pool {
 
     /// Gives back this pool's idle memory, as [`trim`](crate::trim) does for all.
     pub fn trim(&self) -> Result<()> {
+        self.give_back_by(Shared::trim)
+    }
+
+    /// Gives back this pool's idle memory, except what has been [reserved](Self::reserve).
+    pub fn shrink(&self) -> Result<()> {
+        self.give_back_by(Shared::shrink)
+    }
+
+    fn give_back_by(&self, release: fn(&Shared)) -> Result<()> {
         process::check()?;
-        fence::sweep();
-        self.shared.trim();
+        fence::sweep_urgently();
+        release(&self.shared);
         self.shared.device.janitor.settle(TimeLimit::for_trimming());
         Ok(())
     }

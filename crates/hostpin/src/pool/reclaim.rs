@@ -46,6 +46,12 @@ impl Shared {
     /// Gives up every idle slab, and sizes the pool for what comes next instead of its peak so far.
     pub(crate) fn trim(&self) {
         self.give_back(usize::MAX, true);
+        self.shrink();
+    }
+
+    /// [`trim`](Self::trim), except that the reserves stay.
+    pub(super) fn shrink(&self) {
+        self.give_back(usize::MAX, false);
         self.state.lock().restart_growth();
         pressure::publish_tags();
     }

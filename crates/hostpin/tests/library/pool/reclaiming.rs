@@ -22,6 +22,16 @@ fn a_reserve_serves_every_size_and_outlasts_growth() {
 }
 
 #[test]
+fn shrinking_gives_back_what_is_idle_and_keeps_the_reserve() {
+    simulated("reserve:4MiB", |_, gpu| {
+        drop([MIB, 9 * MIB].map(|len| gpu.alloc::<u8>(len).unwrap()));
+        assert!(pinned() >= 13 * MIB);
+        gpu.pool().unwrap().shrink().unwrap();
+        wait_until("all but the reserve goes", || pinned() == 4 * MIB);
+    });
+}
+
+#[test]
 fn a_reserve_past_the_budget_fails_whole() {
     simulated("budget:4MiB", |_, gpu| {
         let error = gpu.pool().unwrap().reserve(5 * MIB).unwrap_err();
