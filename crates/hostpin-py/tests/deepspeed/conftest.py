@@ -1,7 +1,15 @@
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
+
+sys.path.append(str(Path(__file__).parent))
+
+# The native back end and the present arguments of pin_memory came with this version.
+IS_OLD = Version(version("deepspeed")) < Version("0.19.6")
+collect_ignore = ["test_accelerator.py", "test_training.py"] if IS_OLD else ["test_old_versions.py"]
 
 
 @pytest.fixture(scope="session")

@@ -47,6 +47,10 @@ def held():
     return hostpin.stats()["tags"].get("deepspeed", 0)
 
 
+def awaiting():
+    return sum(pool["awaiting_fences"]["current"] for pool in hostpin.stats()["pools"])
+
+
 @pytest.fixture(autouse=True)
 def stock(monkeypatch):
     for name, value in (simulator(*VENDORS) | {"HOSTPIN_SIM": "devices:2"}).items():
@@ -294,9 +298,10 @@ def test_freed_tensors_share_a_wait_which_never_falls_in_a_capture(sim, monkeypa
         capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         for _ in range(300):
             get_accelerator().pin_empty(16, dtype=torch.uint8)
-    assert (len(waits), held()) == (0, 300 * 16)
+    assert waits == [] and awaiting() >= 300 * 16
     get_accelerator().pin_empty(16, dtype=torch.uint8)
-    assert (len(waits), held()) == (1, 0)
+    wait_until(lambda: awaiting() == 0)
+    assert len(waits) == 1
 
 
 @pytest.mark.parametrize(
@@ -395,6 +400,20 @@ def test_a_forked_worker_reads_asks_and_drops_without_calling_the_driver(sim, op
     assert in_forked_child(worker) == 0
     assert tensors[0].sum() == 64
     tensors.clear()
+
+
+@pytest.mark.parametrize(("wipe_on_fork", "seen"), [(None, 2), (False, 1), (True, 0)])
+def test_a_child_shares_the_pages_unless_a_snapshot_or_zeros_are_asked_for(sim, wipe_on_fork, seen):
+    install(wipe_on_fork=wipe_on_fork)
+    tensor, (written, tell) = get_accelerator().pin_memory(torch.ones(64)), os.pipe()
+    child = os.fork()
+    if child == 0:
+        os.read(written, 1)
+        os._exit(int(tensor[0]))
+    tensor[0] = 2
+    os.write(tell, b"!")
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == seen
+    os.close(written), os.close(tell)
 
 
 def test_deepspeeds_native_back_end_aborts_beyond_the_memlock_limit(native_op, monkeypatch):

@@ -11,7 +11,6 @@ from collections import Counter
 from pathlib import Path
 
 from deepspeed.accelerator import get_accelerator
-from deepspeed.utils import pin_memory_tracker
 
 import deepspeed
 import hostpin.deepspeed
@@ -48,11 +47,13 @@ def step(engine, number):
 
 def counters():
     """What DeepSpeed has asked for, by its own count, and what hostpin has done."""
-    stats, tracker = hostpin.stats(), pin_memory_tracker._tracker
+    # Older versions of DeepSpeed keep no count.
+    tracker = getattr(sys.modules.get("deepspeed.utils.pin_memory_tracker"), "_tracker", None)
+    stats = hostpin.stats()
     cuda = stats["drivers"].get("cuda", {})
     return Counter(
-        asked_bytes=tracker._bytes,
-        asked=tracker._calls,
+        asked_bytes=tracker._bytes if tracker else 0,
+        asked=tracker._calls if tracker else 0,
         allocations=sum(pool["allocations"] for pool in stats["pools"]),
         slabs=sum(pool["slabs_pinned"] for pool in stats["pools"]),
         registrations=cuda.get("register_calls", 0),

@@ -37,6 +37,7 @@ def test_it_fails_when_memory_is_reused_early(tmp_path):
 
     remove_the_shims_fence(tmp_path)
     hostpin.torch._tensors._keep = lambda memory, stream: None
+    hostpin.torch._quarantine.of_pytorch = lambda: None
     status, report = report_of("`DataLoader`", "reuse")
     assert status == 1 and report.endswith("2 passed, 3 failed, 0 skipped.\n"), report
     assert "batches arrived wrong" in report and report.count("was reused during its copy") == 2

@@ -5,8 +5,10 @@ from typing import Any, Literal
 
 from deepspeed.accelerator import get_accelerator, set_accelerator
 
-from .._errors import InvalidInputError, InvalidSettingError
-from ._allocator import Allocator
+import deepspeed
+
+from .._errors import InvalidInputError, InvalidSettingError, UnsupportedError
+from ._allocator import Allocator, OldAllocator
 from ._devices import Devices
 from ._registration import Registration
 
@@ -20,9 +22,10 @@ def install(
 ) -> None:
     """Replaces DeepSpeed's accelerator with one that pins through hostpin. No device is opened.
 
-    In the mode ``allocator``, every pinned tensor comes from a hostpin pool. A forked child can
-    read it, unless ``wipe_on_fork`` is turned on here or in the settings. In the mode
-    ``registration``, DeepSpeed's native back end allocates, and hostpin only registers.
+    In the mode ``allocator``, every pinned tensor comes from a hostpin pool. On a real driver a
+    forked child shares its pages. With ``wipe_on_fork=False`` the child gets a snapshot, and with
+    ``True``, here or in the settings, zeros. In the mode ``registration``, which needs DeepSpeed
+    0.19.6, DeepSpeed's native back end allocates, and hostpin only registers.
     """
     if mode not in ("allocator", "registration"):
         raise InvalidInputError(f"{mode!r} is not allocator or registration")
@@ -33,10 +36,10 @@ def install(
         )
     current = get_accelerator()
     stock = getattr(current, "_hostpin_stock", current)
+    methods = _methods_for(mode, stock)
     devices = Devices(stock)
     uninstall()
 
-    methods = Allocator if mode == "allocator" else Registration
     # DeepSpeed has already bound its op builders to the detected class, so that stays the base.
     subclass: Any = type(f"Hostpin{type(stock).__name__}", (methods, type(stock)), {})
     accelerator = subclass.__new__(subclass)
@@ -50,6 +53,19 @@ def install(
     if accelerator._hostpin_chose_backend:
         os.environ[_BACKEND] = "native"
     set_accelerator(accelerator)
+
+
+def _methods_for(mode: str, stock: object) -> type:
+    # The hook came together with the native back end and the present arguments of pin_memory.
+    is_recent = hasattr(stock, "register_host_memory")
+    if mode == "allocator":
+        return Allocator if is_recent else OldAllocator
+    if not is_recent:
+        raise UnsupportedError(
+            f"the mode registration needs DeepSpeed 0.19.6 or later, and this is "
+            f"{deepspeed.__version__}; the mode allocator works here"
+        )
+    return Registration
 
 
 def uninstall() -> None:

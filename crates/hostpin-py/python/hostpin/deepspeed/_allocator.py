@@ -4,14 +4,21 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from deepspeed.utils.pin_memory_tracker import track_pinned_memory
 from torch._subclasses.fake_tensor import is_fake
 
 import torch
 
 from .._errors import ForkedError, InvalidInputError
+from ..torch._tensors import copy_without_doubling
 from . import _blocks
 from ._devices import Devices
+
+try:
+    from deepspeed.utils.pin_memory_tracker import track_pinned_memory
+except ImportError:
+
+    def track_pinned_memory(_nbytes: int) -> None:
+        """Before 0.19.5, DeepSpeed does not count what it pins."""
 
 
 class Allocator:
@@ -29,7 +36,7 @@ class Allocator:
             tensor.shape if match_shape else [tensor.numel()], tensor.dtype
         )
         if make_copy:
-            pinned.view(tensor.shape).copy_(tensor)
+            copy_without_doubling(pinned.view(tensor.shape), tensor)
         return pinned
 
     def pin_empty(self, *size: Any, dtype: torch.dtype, device: Any = "cpu") -> torch.Tensor:
@@ -87,6 +94,16 @@ class Allocator:
         block.first_tensor = id(tensor)
         tensor.ds_pinned, tensor.ds_pin_base = block.is_pinned, tensor.data_ptr()
         return tensor
+
+
+class OldAllocator(Allocator):
+    """The same for DeepSpeed before 0.19.6, whose ``pin_memory`` has another argument."""
+
+    def pin_memory(  # type: ignore[override]
+        self, tensor: torch.Tensor, align_bytes: int = 1
+    ) -> torch.Tensor:
+        """``align_bytes=0`` asks for whole pages, on which every block of a page or more starts."""
+        return super().pin_memory(tensor)
 
 
 def _has_host_memory(tensor: torch.Tensor) -> bool:

@@ -1,36 +1,31 @@
 """The pool's blocks behind DeepSpeed's tensors, from allocation until it is safe to reuse them.
 
 A block lives as long as its storage, because DeepSpeed's unpins do not pair with its pins and come
-while aliases are alive. PyTorch does not track copies of memory that it did not allocate, so a dead
-block then waits, with others, for one synchronisation of the device.
+while aliases are alive. PyTorch reports copies only to its host allocator, so unless that is
+hostpin, a dead block then goes into quarantine.
 
 Finalizers run between any two bytecodes, so there is no lock: each update is one atomic operation.
 """
 
-import logging
 import mmap
 import os
 import weakref
-from collections import deque
 from dataclasses import dataclass
 
 import torch
 
-from .._native import Accelerator, Buffer, Pool
+from .._native import Accelerator, Buffer, Pool, config
+from ..torch import _install
+from ..torch._quarantine import Lease
 from ._devices import Devices
-
-_MOST_WAITING_BYTES = 64 << 20
-_MOST_WAITING_BLOCKS = 256
-
-_log = logging.getLogger("hostpin")
 
 
 @dataclass(slots=True)
 class Block:
     buffer: Buffer
     pool: Pool
-    devices: Devices
     process: int
+    lease: Lease | None = None
     first_tensor: int = 0
     """The ``id`` of the tensor that was handed out."""
     unpinned: bool = False
@@ -42,7 +37,6 @@ class Block:
 
 live: dict[int, Block] = {}
 """By address."""
-_dead: deque[Block] = deque()
 _pools: dict[tuple[Accelerator, bool | None], Pool] = {}
 
 
@@ -53,12 +47,16 @@ def allocate(
     _, accelerator = devices.current()
     pool = _pools.get((accelerator, wipe_on_fork))
     if pool is None:
-        pool = accelerator.new_pool("deepspeed", wipe_on_fork=wipe_on_fork)
+        # The state is too large to copy at every fork, and a checkpoint's writer must read it.
+        share = wipe_on_fork is None and not config()["wipe_on_fork"]
+        pool = accelerator.new_pool("deepspeed", wipe_on_fork=wipe_on_fork, share_on_fork=share)
         pool = _pools.setdefault((accelerator, wipe_on_fork), pool)
     # Direct I/O to NVMe needs whole pages.
     align = mmap.PAGESIZE if nbytes >= mmap.PAGESIZE else None
     buffer = pool.alloc(nbytes, align=align, tag="deepspeed")
-    block = live[buffer.address] = Block(buffer, pool, devices, os.getpid())
+    block = live[buffer.address] = Block(buffer, pool, os.getpid())
+    if not _install.installed:
+        block.lease = Lease(devices.quarantine, buffer)
     # The storage holds this view, and nothing else does.
     view = buffer.view()
     weakref.finalize(view, _retire, buffer.address).atexit = False
@@ -67,40 +65,8 @@ def allocate(
 
 def _retire(address: int) -> None:
     block = live.pop(address)
-    if block.process != os.getpid():
-        return
-    devices, pool, unpinned = block.devices, block.pool, block.unpinned
-    if devices.copies_can_be_running():
-        _dead.append(block)
+    pool, is_done_with = block.pool, block.unpinned and block.process == os.getpid()
     del block
-    if _dead and (unpinned or _too_much_waits(pool)):
-        _release_dead(devices)
     # DeepSpeed unpins only when it is done, so there is no point in keeping the memory for it.
-    if unpinned:
+    if is_done_with:
         pool.trim()
-
-
-def _too_much_waits(pool: Pool) -> bool:
-    waiting = _dead.copy()
-    most = min(_MOST_WAITING_BYTES, pool.accelerator.pin_limit() // 16)
-    return len(waiting) > _MOST_WAITING_BLOCKS or sum(it.buffer.nbytes for it in waiting) > most
-
-
-def _release_dead(devices: Devices) -> None:
-    # Blocks that die during the wait may have later copies, and so are not among these.
-    taken = []
-    try:
-        if devices.is_capturing():
-            return
-        while True:
-            try:
-                taken.append(_dead.popleft())
-            except IndexError:
-                break
-        for each in {block.devices for block in taken}:
-            each.synchronize()
-    except BaseException as error:
-        _dead.extend(taken)
-        if not isinstance(error, Exception):
-            raise
-        _log.warning("cannot wait for the device, so freed pinned memory is kept: %s", error)

@@ -8,6 +8,8 @@ import torch
 from .._cuda_builds import cuda_driver
 from .._errors import UnavailableError, UnknownDriverError
 from .._native import Accelerator, drivers
+from ..torch._devices import cuda_contexts, device_in_use
+from ..torch._quarantine import Quarantine
 
 
 class Devices:
@@ -25,11 +27,15 @@ class Devices:
                 "HOSTPIN_DRIVER_PATH adds plugins, and HOSTPIN_DRIVER chooses one"
             )
         self._follows = ":" not in self._choice and name != "host"
+        self.quarantine = Quarantine(stock.device_name(), self._with_streams, self._wait_for)
 
     def current(self) -> tuple[int, Accelerator]:
         """DeepSpeed's number for its current device, and hostpin's handle to that device."""
         # DeepSpeed's CPU accelerator calls the rank its device.
-        index = 0 if self.stock.device_name() == "cpu" else int(self.stock.current_device())
+        kind = self.stock.device_name()
+        index = 0 if kind == "cpu" else int(self.stock.current_device())
+        if kind == "cuda" and cuda_contexts():
+            index = device_in_use(kind)
         if index not in self.opened:
             name = f"{self._choice}:{self._ordinal(index)}" if self._follows else self._choice
             self.opened[index] = Accelerator.open(name)
@@ -50,20 +56,13 @@ class Devices:
             "HOSTPIN_DRIVER=xpu:NUMBER chooses one"
         )
 
-    def copies_can_be_running(self) -> bool:
-        return not self.stock.is_synchronized_device()
+    def _with_streams(self) -> list[int]:
+        return [] if self.stock.is_synchronized_device() else list(self.opened)
 
-    def is_capturing(self) -> bool:
-        """Whether this thread is capturing a graph, which a wait would spoil."""
-        module = getattr(torch, self.stock.device_name(), None)
-        ask = getattr(module, "is_current_stream_capturing", None)
-        return bool(ask and ask())
-
-    def synchronize(self) -> None:
-        """Waits for every stream. DeepSpeed does not say which of them use a buffer."""
-        if self.copies_can_be_running():
-            for index in list(self.opened):
-                self.stock.synchronize(index)
+    def _wait_for(self, index: int) -> None:
+        # A wait would go back to this thread's device afterwards, and may make a context there.
+        self.stock.set_device(index)
+        self.stock.synchronize(index)
 
 
 def _driver_for(stock: Any) -> str:

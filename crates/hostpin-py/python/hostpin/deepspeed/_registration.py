@@ -28,6 +28,6 @@ class Registration:
             return
         devices, accelerator = _registered[address]
         # DeepSpeed frees the memory next, whatever copies are running.
-        devices.synchronize()
+        devices.quarantine.synchronize()
         accelerator.unregister_host_memory(address)
         del _registered[address]

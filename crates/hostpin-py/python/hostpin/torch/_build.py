@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import fcntl
 import hashlib
+import inspect
 import logging
 import os
 import platform
@@ -56,7 +57,7 @@ def _cache() -> Path:
 def _key(source: Path) -> str:
     facts = (torch.__version__, torch.version.git_version, __version__, _flags())
     digest = hashlib.sha256(repr((facts, platform.machine(), platform.libc_ver())).encode())
-    for file in (source, SHIM / "hostpin.h"):
+    for file in (source, *sorted(SHIM.glob("*.h"))):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:16]
 
@@ -65,9 +66,11 @@ def _flags() -> list[str]:
     package = Path(torch.__file__).parent
     # Conda keeps the headers beside the real libraries, outside the package.
     prefix = (package / "lib/libc10.so").resolve().parent.parent
+    options = inspect.signature(torch.cuda.memory._record_memory_history).parameters
     return [
         *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *(["-DHOSTPIN_SNAPSHOTS"] if "record_pinned_host_memory" in options else []),
         *(f"-I{folder}" for folder in (SHIM.resolve(), package / "include", prefix / "include")),
         *(f"-L{package / 'lib'}", "-ltorch_cpu", "-lc10"),
     ]

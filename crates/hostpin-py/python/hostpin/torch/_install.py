@@ -15,7 +15,8 @@ _OLDEST = (2, 11)
 
 _log = logging.getLogger("hostpin")
 _lock = threading.Lock()
-_installed = False
+installed = False
+"""Whether PyTorch reports its copies and captures to hostpin."""
 
 
 def install(*, placeholder: bool = False) -> bool:
@@ -28,9 +29,9 @@ def install(*, placeholder: bool = False) -> bool:
     PyTorch pins nothing unless it has an accelerator. With none, this warns and returns False,
     unless ``placeholder`` allows it to register a device that computes nothing.
     """
-    global _installed
+    global installed
     with _lock:
-        if _installed:
+        if installed:
             return True
         require_interface()
         kind = _probe.accelerator_type()
@@ -47,7 +48,7 @@ def install(*, placeholder: bool = False) -> bool:
         if kind is None:
             _placeholder.register(_table())
         _replace(shim, kind == "cuda", driver)
-        _installed = True
+        installed = True
         return True
 
 
@@ -79,7 +80,10 @@ def _replace(shim: ctypes.CDLL, cuda: bool, driver: str) -> None:
     )
     tried = "cannot replace PyTorch's host allocator"
     if reason.value is not None:
-        raise UnsupportedError(f"{tried}: {reason.value.decode(errors='replace')}")
+        raise UnsupportedError(
+            f"{tried}: {reason.value.decode(errors='replace')}; "
+            "hostpin.torch.empty, pin, register and offload_activations work here"
+        )
     if in_use:
         raise InUseError(
             f"{tried}: it is too late, with {in_use} of its blocks in use; "

@@ -1,22 +1,30 @@
 """Tensors in hostpin's pool, which is not reused while a stream may be using them.
 
-PyTorch follows only the memory that its host allocator gave out. So these tensors have a class of
-their own, which fences their memory after each operation that involves a device.
+PyTorch reports copies only to its host allocator. Unless that is hostpin, a dead storage's memory
+goes into quarantine, which covers the copies through any alias. These tensors also have a class of
+their own, which fences their memory after each operation that involves a device. That covers a
+graph that is younger than the tensor, and the devices that their back end does not list.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from .._errors import ForkedError, InvalidInputError
-from .._native import Accelerator, HostMemory, Pool
-from . import _devices
+from .._native import Accelerator, HostMemory, Pool, page_out_of_file
+from . import _devices, _graphs, _install, _quarantine, _subclasses
+from ._subclasses import plain_operations as _plain_operations
 
 _from_capsule = torch._C._from_dlpack
 _default_dtype = torch.get_default_dtype
 _storage_of = torch.Tensor.untyped_storage
-_plain_operations = torch._C.DisableTorchFunctionSubclass
+
+# A mapped file is copied in pieces of this size, each of which leaves RAM before the next is read.
+_PIECE_BYTES = 16 << 20
+# For less than this, asking whether it is a file would cost more than the copy.
+_LEAST_PAGED_OUT = 64 << 10
 
 
 def _is_carried(dtype: torch.dtype) -> bool:
@@ -50,11 +58,13 @@ class HostTensor(torch.Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if not all(issubclass(cls, other) for other in types):
-            return NotImplemented
+        others = [other for other in types if not issubclass(cls, other)]
+        if others:
+            result = _as_plain_tensors(func, others, args, kwargs or {})
         with _plain_operations():
             given = list(_tensors_in((args, kwargs)))
-            result = func(*args, **(kwargs or {}))
+            if not others:
+                result = func(*args, **(kwargs or {}))
             made = list(_tensors_in(result))
             for tensor in made:
                 if type(tensor) is torch.Tensor and _memory_of(tensor) is not None:
@@ -85,6 +95,17 @@ class HostTensor(torch.Tensor):
         return format(self._plain(), spec)
 
 
+def _as_plain_tensors(
+    func: Callable[..., Any], others: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Lets the other classes handle a call, as they would if a HostTensor had no class."""
+    for other in others:
+        result = other.__torch_function__(func, tuple(others), args, kwargs)
+        if result is not NotImplemented:
+            return result
+    return NotImplemented
+
+
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
@@ -100,17 +121,19 @@ def _memory_of(tensor: torch.Tensor) -> HostMemory | None:
 
 
 def _keep(memory: HostMemory, stream: torch.Stream) -> None:
-    if _devices.driver_for(stream.device.type) is None:
+    kind, quarantine = stream.device.type, _quarantine.of_pytorch()
+    if quarantine and _graphs.capturing_here(kind) and _is_current(stream):
+        # The graph takes the lease, and so lets the memory go when it is destroyed.
+        _quarantine.Lease(quarantine, memory)
+    elif _devices.driver_for(kind) is None:
         memory.keep_until(stream.record_event().query)
     else:
         memory.keep_until(_devices.borrow(stream).fence())
 
 
-def require_strided(tensor: torch.Tensor, verb: str) -> None:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"cannot {verb} a {type(tensor).__name__}: it is not a tensor")
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-        raise InvalidInputError(f"cannot {verb} a sparse, nested or meta tensor")
+def _is_current(stream: torch.Stream) -> bool:
+    current = torch.accelerator.current_stream()
+    return (stream.device, stream.stream_id) == (current.device, current.stream_id)
 
 
 def extent(tensor: torch.Tensor) -> int:
@@ -145,7 +168,10 @@ def empty(
     tensor = _from_capsule(memory.__dlpack__())
     if name is None:
         tensor = tensor.view(dtype)
-    _storage_of(tensor)._hostpin_memory = memory
+    storage = _storage_of(tensor)
+    storage._hostpin_memory = memory
+    if not _install.installed and (quarantine := _quarantine.of_pytorch()):
+        storage._hostpin_lease = _quarantine.Lease(quarantine, memory)
     tensor.__class__ = HostTensor
     return tensor
 
@@ -162,57 +188,85 @@ def pin(tensor: torch.Tensor, *, pool: Pool | None = None, tag: str | None = Non
     """A copy of ``tensor``, from any device, in pinned memory. Gradients flow through it.
 
     Like ``clone``, it keeps the strides of a dense tensor, and packs any other in the same order.
+    A subclass keeps its class, and a wrapper gets pinned copies of the tensors that it wraps.
     """
-    require_strided(tensor, "pin")
+    parts = _subclasses.payload(tensor, "pin")
+    copy = functools.partial(_pinned_copy, pool=pool, tag=tag)
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter, HostTensor):
+        return copy(parts[0])
+    return _subclasses.rebuilt(tensor, copy)
+
+
+def _pinned_copy(tensor: torch.Tensor, pool: Pool | None, tag: str | None) -> torch.Tensor:
     like = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")
     strides = torch.empty_like(like).stride()
     copy = empty(tensor.shape, dtype=tensor.dtype, strides=strides, pool=pool, tag=tag)
     with _plain_operations():
         if tensor.dtype in _NATIVE or tensor.is_complex() or tensor.requires_grad:
-            copy.copy_(tensor)
+            copy_without_doubling(copy, tensor)
         else:
             # PyTorch cannot copy some of the narrow types as themselves.
             bits = getattr(torch, _stand_in(tensor.dtype))
-            copy.view(bits).copy_(tensor.view(bits))
+            copy_without_doubling(copy.view(bits), tensor.view(bits))
     return copy
 
 
+def copy_without_doubling(to: torch.Tensor, source: torch.Tensor) -> None:
+    """Copies. If ``source`` lies in a mapped file, as with ``mmap=True``, that then leaves RAM."""
+    is_borrowed = source.is_cpu and not _storage_of(source).resizable()
+    if not is_borrowed or source.nbytes < _LEAST_PAGED_OUT:
+        to.copy_(source)
+        return
+    pieces: Iterable[tuple[torch.Tensor, torch.Tensor]] = [(to, source)]
+    has_gradient = source.requires_grad and torch.is_grad_enabled()
+    if source.is_contiguous() and to.is_contiguous() and not has_gradient:
+        count = _PIECE_BYTES // source.element_size()
+        pieces = zip(to.view(-1).split(count), source.view(-1).split(count), strict=True)
+    for target, piece in pieces:
+        target.copy_(piece)
+        page_out_of_file(piece.data_ptr(), extent(piece))
+
+
 def is_pinned(tensor: torch.Tensor, accelerator: Accelerator | None = None) -> bool:
-    """Whether its bytes are pinned, by anyone. In a forked child, none are."""
-    with _plain_operations():
-        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
+    """Whether its bytes, or all that it wraps, are pinned by anyone. Not in a forked child."""
+    try:
+        parts = [part for part in _subclasses.payload(tensor, "examine") if part.numel()]
+        if not parts or not all(part.is_cpu for part in parts):
             return False
-        start, nbytes = tensor.data_ptr(), extent(tensor)
-    if nbytes == 0:
+    except InvalidInputError:
         return False
     try:
         accelerator = accelerator or _devices.default_accelerator()
-        end = start + nbytes
-        while start < end:
-            found = accelerator.query(start)
-            if not found.is_pinned:
-                return False
-            # Of someone else's registration, only the two ends can be asked about.
-            start = found.range[1] if found.range else max(start + 1, end - 1)
+        return all(_is_pinned(accelerator, part.data_ptr(), extent(part)) for part in parts)
     except ForkedError:
         return False
+
+
+def _is_pinned(accelerator: Accelerator, start: int, nbytes: int) -> bool:
+    end = start + nbytes
+    while start < end:
+        found = accelerator.query(start)
+        if not found.is_pinned:
+            return False
+        # Of someone else's registration, only the two ends can be asked about.
+        start = found.range[1] if found.range else max(start + 1, end - 1)
     return True
 
 
 def record_stream(tensor: torch.Tensor, stream: torch.Stream | None = None) -> None:
     """Keeps the memory of ``tensor`` from reuse until the work now in ``stream`` has ended.
 
-    Call it after work that ``HostTensor`` cannot see: a kernel given the address, or a copy through
-    a parameter whose ``data`` it is. The default is the current stream.
+    Call it after work that PyTorch does not know of, such as a kernel that was given the address.
+    The default is the current stream.
     """
-    with _plain_operations():
-        memory = _memory_of(tensor)
-    if memory is None:
+    found = map(_memory_of, _subclasses.payload(tensor, "record a stream for"))
+    memories = [memory for memory in found if memory is not None]
+    if not memories:
         raise InvalidInputError("the tensor is not from hostpin.torch.empty or hostpin.torch.pin")
     if stream is None:
         kind = _devices.accelerator_type()
         if kind is None:
             return
-        device = torch.device(kind, torch.accelerator.current_device_index())
-        stream = _devices.current_stream(device)
-    _keep(memory, stream)
+        stream = _devices.current_stream(torch.device(kind, _devices.device_in_use(kind)))
+    for memory in memories:
+        _keep(memory, stream)

@@ -2,29 +2,26 @@
 //
 // PyTorch's interface is outside its stable ABI, so this is compiled against the user's copy.
 // Nothing here is ever destroyed, because tensors are freed during and after static destruction.
-// Allocating, copying and freeing take no lock here unless a graph is being captured. Even then they
-// ask hostpin first: in a forked child, which may have inherited the lock held, hostpin refuses.
+// Allocating, copying and freeing share no lock here unless a graph or a history is being recorded.
+// Before any lock they ask hostpin, which refuses in a forked child that may have inherited it held.
 
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/ScopeExit.h>
 
 #include <map>
 
+#include "history.h"
+#include "host_pools.h"
 #include "hostpin.h"
 
 namespace {
 
 // The handle that names another stream on each thread, in CUDA and in the runtimes shaped like it.
 constexpr uintptr_t kPerThreadStream = 2;
-
-// What a tensor's storage keeps of its block, so that a free can be counted without a search.
-struct Block {
-  void* start;
-  size_t len;
-};
 
 // One of PyTorch's statistics, which threads change without a lock. The two totals only ever grow.
 class Counter {
@@ -68,6 +65,8 @@ struct Capture {
   c10::MempoolId_t pool;
   std::function<bool(c10::Stream)> covers;
   std::shared_ptr<Graphs> graphs;
+  // Its place in the order in which routes and captures began.
+  uint64_t serial;
 };
 
 const at::AcceleratorHooksInterface& hooks_of(c10::DeviceType type) {
@@ -90,13 +89,13 @@ bool may_be_capturing(const auto& stream) {
   return true;
 }
 
-class Allocator final : public at::HostAllocator {
+class Allocator final : public WithHistory {
  public:
   static inline Allocator* installed = nullptr;
 
   Allocator(const hostpin_api& api, c10::DeviceType type, std::string driver,
             at::HostAllocator* before)
-      : api_(api), type_(type), driver_(std::move(driver)), before_(before) {
+      : api_(api), type_(type), driver_(std::move(driver)), before_(before), host_pools_(api) {
     check(api_.tag_named("torch", &options_.tag));
   }
 
@@ -105,14 +104,20 @@ class Allocator final : public at::HostAllocator {
       return {nullptr, nullptr, free, c10::kCPU};
     }
     auto block = std::make_unique<Block>(Block{nullptr, len});
-    check(api_.alloc(pool(), len, &options_, &block->start));
+    const auto capture = capturing_ ? capture_of(guard().getStream(guard().getDevice())) : std::nullopt;
+    // Of a route and a capture, the one that began later has the block.
+    const auto* route = HostPools::route();
+    const bool routed = route != nullptr && !(capture && capture->serial > route->serial);
+    auto* source = routed ? route->pool->get([&] { return open(device_in_use()); }) : pool();
+    check(api_.alloc(source, len, &options_, &block->start));
+    note_allocated(*block, routed ? route->pool->id : capture ? capture->pool : c10::MempoolId_t());
     void* start = block->start;
     at::DataPtr data(start, block.release(), free, c10::kCPU);
     requests_.increase(1);
     bytes_.increase(len);
     // A captured kernel may read it with no call of record_event.
-    if (capturing_) {
-      keep_for_graphs(start, guard().getStream(guard().getDevice()));
+    if (capture) {
+      keep_for(*capture, start);
     }
     return data;
   }
@@ -125,7 +130,8 @@ class Allocator final : public at::HostAllocator {
     if (!api_.owns(address)) {
       return before_ != nullptr && before_->record_event(address, context, stream);
     }
-    if (capturing_ && keep_for_graphs(address, stream)) {
+    if (const auto capture = capturing_ ? capture_of(stream) : std::nullopt) {
+      keep_for(*capture, address);
       return true;
     }
     // The host driver serves only the placeholder, whose streams never hold work.
@@ -144,13 +150,17 @@ class Allocator final : public at::HostAllocator {
     return true;
   }
 
+  // Every torch.cuda.graph calls this, so it leaves reserves and other people's pools alone.
   void empty_cache() override {
-    if (pool_ == nullptr) {
+    if (pool_ == nullptr && serial_ == 0) {
       return;
     }
     get_stats();
     release_dead_graphs();
-    check(api_.trim());
+    if (pool_ != nullptr) {
+      check(api_.pool_shrink(pool_));
+    }
+    host_pools_.trim_unused();
     get_stats();
   }
 
@@ -161,12 +171,13 @@ class Allocator final : public at::HostAllocator {
     if (pool_ != nullptr) {
       check(api_.pool_get_stats(pool_, &pool));
     }
+    host_pools_.add_to(pool);
     std::lock_guard lock(mutex_);
     stats_.active_requests = requests_.read();
     stats_.active_bytes = bytes_.read();
     follow(stats_.allocated_bytes, pool.held.current);
     follow(stats_.allocations, pool.slabs_pinned - pool.slabs_released);
-    stats_.allocated_bytes.peak = pool.held.peak;
+    stats_.allocated_bytes.peak = std::max<int64_t>(stats_.allocated_bytes.peak, pool.held.peak);
     stats_.num_host_alloc = stats_.allocations.allocated =
         pool.slabs_pinned - pool_at_reset_.slabs_pinned;
     stats_.num_host_free = stats_.allocations.freed =
@@ -204,13 +215,15 @@ class Allocator final : public at::HostAllocator {
   // PyTorch calls these three around every graph, and their defaults throw.
   void begin_allocate_to_pool(c10::MempoolId_t pool,
                               std::function<bool(c10::Stream)> covers) override {
+    TORCH_CHECK(!host_pools_.has(pool), "hostpin: a HostMemPool cannot be a graph's pool");
     std::lock_guard lock(mutex_);
     auto& graphs = graphs_[pool];
     if (graphs == nullptr) {
       graphs = std::make_shared<Graphs>();
     }
     graphs->users += 1;
-    captures_.push_back({pool, std::move(covers), graphs});
+    captures_.push_back({pool, std::move(covers), graphs, ++serial_});
+    process_ = getpid();
     capturing_ = true;
   }
 
@@ -229,6 +242,9 @@ class Allocator final : public at::HostAllocator {
   }
 
   void release_pool(c10::MempoolId_t pool) override {
+    if (host_pools_.release(pool)) {
+      return trim_unused_pools();
+    }
     std::lock_guard lock(mutex_);
     if (auto found = graphs_.find(pool); found != graphs_.end() && --found->second->users == 0) {
       if (found->second->device >= 0) {
@@ -238,7 +254,38 @@ class Allocator final : public at::HostAllocator {
     }
   }
 
+  // These serve torch.cuda.HostMemPool. They override nothing in a PyTorch that is older than it.
+  void create_pool(c10::MempoolId_t pool) { host_pools_.create(pool); }
+  bool retain_pool(c10::MempoolId_t pool) { return host_pools_.retain(pool); }
+  bool is_host_mem_pool(c10::MempoolId_t pool) { return host_pools_.has(pool); }
+
+  int get_pool_use_count(c10::MempoolId_t pool) {
+    std::lock_guard lock(mutex_);
+    auto found = graphs_.find(pool);
+    return found == graphs_.end() ? host_pools_.uses(pool) : found->second->users;
+  }
+
+  void begin_allocate_current_thread_to_pool(c10::MempoolId_t pool) {
+    host_pools_.begin_route(pool, ++serial_);
+  }
+
+  void end_allocate_current_thread_to_pool(c10::MempoolId_t pool) {
+    host_pools_.end_route(pool);
+    if (host_pools_.uses(pool) == 0) {
+      trim_unused_pools();
+    }
+  }
+
  private:
+  // Destructors call this, so it must not throw in a forked child or at exit.
+  void trim_unused_pools() {
+    try {
+      get_stats();
+      host_pools_.trim_unused();
+    } catch (const c10::Error&) {
+    }
+  }
+
   void check(hostpin_status status) const {
     TORCH_CHECK(status == HOSTPIN_OK, "hostpin: ", api_.last_error());
   }
@@ -258,50 +305,67 @@ class Allocator final : public at::HostAllocator {
     return device;
   }
 
-  // Chosen late, and among the devices in use, so that no rank makes a context on another's.
+  // A new thread starts on device 0, where a context would be made on another rank's device.
+  c10::DeviceIndex device_in_use() const {
+    const auto& hooks = hooks_of(type_);
+    auto index = guard().getDevice().index();
+    for (c10::DeviceIndex other = 0; other < guard().deviceCount(); ++other) {
+      if (!hooks.hasPrimaryContext(index) && hooks.hasPrimaryContext(other)) {
+        index = other;
+      }
+    }
+    return index;
+  }
+
+  // It is chosen late, when the process has chosen its device.
   hostpin_pool* pool() {
     hostpin_pool* pool = pool_;
     if (pool == nullptr) {
-      const auto& hooks = hooks_of(type_);
-      auto index = guard().getDevice().index();
-      for (c10::DeviceIndex other = 0; other < guard().deviceCount(); ++other) {
-        if (!hooks.hasPrimaryContext(index) && hooks.hasPrimaryContext(other)) {
-          index = other;
-        }
-      }
-      check(api_.default_pool(open(index), &pool));
+      check(api_.default_pool(open(device_in_use()), &pool));
       pool_ = pool;
     }
     return pool;
   }
 
   static void free(void* context) {
-    std::unique_ptr<Block> block(static_cast<Block*>(context));
-    if (block != nullptr && installed->api_.free(block->start) == HOSTPIN_OK) {
+    auto* block = static_cast<Block*>(context);
+    if (block == nullptr) {
+      return;
+    }
+    // This comes first, since the address may be handed out again at once.
+    if (installed->is_history_enabled() && installed->api_.owns(block->start)) {
+      installed->trace_free(*block);
+    }
+    // If hostpin refuses, the block stays among the live ones.
+    if (installed->api_.free(block->start) == HOSTPIN_OK) {
       installed->requests_.decrease(1);
       installed->bytes_.decrease(block->len);
+      installed->forget(*block);
+      delete block;
     }
   }
 
-  // Whether `stream` is being captured into one of PyTorch's graphs, which then keeps the block.
-  bool keep_for_graphs(void* address, c10::Stream stream) {
-    if (!may_be_capturing(stream)) {
-      return false;
+  // The newest of PyTorch's captures that `stream` is in, if there is any.
+  std::optional<Capture> capture_of(c10::Stream stream) {
+    // A default stream is never captured, and asking about it would make a context on its device.
+    if (getpid() != process_ || stream.id() == 0 || !may_be_capturing(stream)) {
+      return std::nullopt;
     }
-    using Share = std::shared_ptr<Graphs>;
-    std::unique_lock lock(mutex_);
+    std::lock_guard lock(mutex_);
     auto covers = [&](const Capture& capture) { return capture.covers(stream); };
     auto capture = std::find_if(captures_.rbegin(), captures_.rend(), covers);
     if (capture == captures_.rend()) {
-      return false;
+      return std::nullopt;
     }
     capture->graphs->device = stream.device_index();
-    auto* share = new Share(capture->graphs);
-    lock.unlock();
+    return *capture;
+  }
+
+  void keep_for(const Capture& capture, void* address) {
+    using Share = std::shared_ptr<Graphs>;
     auto gone = [](void* share) { return (*static_cast<Share*>(share))->gone.load(); };
-    check(api_.keep_until(address, gone, share,
+    check(api_.keep_until(address, gone, new Share(capture.graphs),
                           [](void* share) { delete static_cast<Share*>(share); }));
-    return true;
   }
 
   // A destroyed graph's last replay may still be running, in any stream.
@@ -313,6 +377,8 @@ class Allocator final : public at::HostAllocator {
     auto dead = std::exchange(dead_graphs_, {});
     lock.unlock();
     for (const auto& graphs : dead) {
+      // Unlike the wait itself, this goes back to the thread's device without making a context.
+      c10::DeviceGuard on_its_device(c10::Device(type_, graphs->device));
       guard().synchronizeDevice(graphs->device);
       graphs->gone = true;
     }
@@ -326,6 +392,10 @@ class Allocator final : public at::HostAllocator {
   std::atomic<hostpin_pool*> pool_ = nullptr;
   std::array<std::atomic<hostpin_accelerator*>, 128> devices_ = {};
   std::atomic<bool> capturing_ = false;
+  // The process that is capturing, which a child that is forked meanwhile is not.
+  std::atomic<pid_t> process_ = 0;
+  std::atomic<uint64_t> serial_ = 0;
+  HostPools host_pools_;
   // Every allocation writes to these, so they lie apart from the members that are only read.
   alignas(128) Counter requests_;
   Counter bytes_;
