@@ -95,12 +95,13 @@ def current_stream(device: torch.device) -> torch.Stream:
 def borrow(stream: torch.Stream) -> Stream:
     """Asks for the handle each time: torch_npu launches its queued work when it is asked."""
     kind = stream.device.type
-    if kind in ("cuda", "npu") and not hasattr(stream, f"{kind}_stream"):
-        # Before PyTorch 2.11, only the back end's own class gives a stream's handle.
-        names = ("stream_id", "device_index", "device_type")
-        stream = getattr(torch, kind).Stream(**{name: getattr(stream, name) for name in names})
-    name = "npu_stream" if kind == "npu" else "cuda_stream"
-    handle = getattr(stream, name if hasattr(stream, name) else "native_handle")
+    own, name = getattr(getattr(torch, kind, None), "Stream", None), f"{kind}_stream"
+    if own is not None and hasattr(own, name) and not isinstance(stream, own):
+        # With Biren's plugin, and with any before PyTorch 2.11, only this class gives the handle.
+        fields = ("stream_id", "device_index", "device_type")
+        stream = own(**{field: getattr(stream, field) for field in fields})
+    names = (it for it in (name, "cuda_stream") if hasattr(type(stream), it))
+    handle = getattr(stream, next(names, "native_handle"))
     return accelerator_of(stream.device).borrow_stream(handle, stream)
 
 
