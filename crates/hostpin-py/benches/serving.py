@@ -117,14 +117,22 @@ def race(prepare, size, repeats):
         context.Process(target=serve, args=(prepare, ours, there), daemon=True).start()
         there.close()
         arms.append((here, []))
-    # The first round is not counted. It ends the imports, and has the machine find the memory.
-    for _ in range(1 + repeats):
+
+    def run(pipe, size):
+        pipe.send(size)
+        return pipe.recv()
+
+    # This waits for both to end their imports.
+    for pipe, _ in arms:
+        run(pipe, 64 << 20)
+    for _ in range(repeats):
         for pipe, times in arms:
-            pipe.send(size)
-            times.append(pipe.recv())
+            # A virtual machine gives free memory back to its host, so an untimed run fetches it.
+            run(pipe, size)
+            times.append(run(pipe, size))
     for pipe, _ in arms:
         pipe.send(None)
-    return [[statistics.median(it) for it in zip(*times[1:], strict=True)] for _, times in arms]
+    return [[statistics.median(it) for it in zip(*times, strict=True)] for _, times in arms]
 
 
 def main():
