@@ -22,8 +22,11 @@ def register(table: ctypes.c_void_p) -> None:
     # DataLoader pins only if this is true. Code that asks the device's own module wants to compute
     # there, or to order a checkpoint's file for copies from there, so the module says no.
     torch.accelerator.is_available = lambda: True
-    # A process group with no named back end is made for this device, and must serve CPU tensors.
+    # Code that looks for a device that works, as a new process group does, must get the CPU.
     torch._C._get_accelerator = lambda: torch.device("cpu")
+    torch.accelerator.current_accelerator = lambda check_available=False: torch.device(
+        "cpu" if check_available else PLACEHOLDER
+    )
     # The device has no allocator, so its cache is empty and its statistics are zero.
     torch._C._accelerator_isAllocatorInitialized = lambda: False
     # Until its first use, PyTorch ignores empty_host_cache.

@@ -4,6 +4,7 @@ What moves is a span of a storage, byte for byte. Each saved view gets its own s
 back, so the same kernels run and the gradients are the same to the bit.
 """
 
+import ctypes
 import functools
 import sys
 import weakref
@@ -21,7 +22,13 @@ if TYPE_CHECKING:
 # Libraries choose kernels by a pointer's alignment, up to this.
 _ALIGNMENT = 256
 
-_use_count = torch._C._storage_Use_Count
+
+def _read_use_count(address: int) -> int:
+    """Only the CUDA build of PyTorch 2.6 tells a storage's count, which follows its vtable."""
+    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+_use_count = getattr(torch._C, "_storage_Use_Count", _read_use_count)
 
 
 def _references_from_users() -> int:
