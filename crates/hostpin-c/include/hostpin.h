@@ -67,8 +67,9 @@ typedef struct hostpin_accelerator_info {
 } hostpin_accelerator_info;
 
 // Told, on the pinning thread and every few MiB, how far the work has come. Returning `false`
-// undoes it all. A background region keeps what it has pinned. It, and one that may grow, go on
-// calling until `hostpin_region_wait_ready` returns or `hostpin_region_close` succeeds.
+// undoes it all. A background region keeps what it has pinned. A region that is pinned in the
+// background or grows calls it later too, even after `hostpin_region_release`. So keep its context
+// until `hostpin_region_close` succeeds, or `hostpin_region_wait_ready` returns after the last growth.
 typedef bool (*hostpin_progress_callback)(void *context,
                                           size_t total,
                                           size_t faulted_in,

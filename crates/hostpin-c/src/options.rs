@@ -34,8 +34,9 @@ pub const HOSTPIN_OFF: hostpin_switch = 2;
 pub type hostpin_tag = u32;
 
 /// Told, on the pinning thread and every few MiB, how far the work has come. Returning `false`
-/// undoes it all. A background region keeps what it has pinned. It, and one that may grow, go on
-/// calling until `hostpin_region_wait_ready` returns or `hostpin_region_close` succeeds.
+/// undoes it all. A background region keeps what it has pinned. A region that is pinned in the
+/// background or grows calls it later too, even after `hostpin_region_release`. So keep its context
+/// until `hostpin_region_close` succeeds, or `hostpin_region_wait_ready` returns after the last growth.
 pub type hostpin_progress_callback = Option<
     unsafe extern "C" fn(
         context: *mut c_void,

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use hostpin::{PinOptions, Progress, Tag};
 use parking_lot::Mutex;
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyBaseException, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use pyo3::{PyTraverseError, PyVisit};
@@ -92,7 +92,7 @@ pub(crate) struct Watcher(Option<Arc<Callback>>);
 
 struct Callback {
     function: Py<PyAny>,
-    raised: Mutex<Option<PyErr>>,
+    raised: Mutex<Option<Py<PyBaseException>>>,
 }
 
 impl Watcher {
@@ -114,11 +114,18 @@ impl Watcher {
                 .lock()
                 .take()
         };
-        outcome.map_err(|error| raised().unwrap_or(error))
+        outcome.map_err(|error| {
+            raised().map_or(error, |it| PyErr::from_value(it.into_bound(py).into_any()))
+        })
     }
 
     pub(crate) fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(self.0.as_ref().map(|callback| &callback.function))
+        let Some(callback) = &self.0 else {
+            return Ok(());
+        };
+        visit.call(&callback.function)?;
+        // The lock is held only under the GIL, and never across a collection.
+        visit.call(&*callback.raised.lock())
     }
 }
 
@@ -127,7 +134,10 @@ fn tell(callback: &Weak<Callback>, now: Progress) -> ControlFlow<()> {
     let call = |py: Python<'_>| {
         let function = callback.upgrade()?.function.clone_ref(py);
         let called = function.call1(py, (now.total, now.faulted_in, now.registered));
-        let raised = called.and_then(|_| py.check_signals()).err()?;
+        let raised = called
+            .and_then(|_| py.check_signals())
+            .err()?
+            .into_value(py);
         let _earlier = callback.upgrade()?.raised.lock().replace(raised);
         Some(())
     };

@@ -104,7 +104,8 @@ TEST(only_the_parts_that_are_named_are_pinned) {
   hostpin_pin_options options = {.size = sizeof options, .only = parts, .only_count = 2};
   const hostpin_backing backing = {.size = sizeof backing, .kind = HOSTPIN_BACKING_MEMFD, .len = MiB};
   hostpin_region *region = region_of(backing, &options);
-  CHECK(info_of(region).ready_bytes == 192 * KiB && info_of(region).reason == HOSTPIN_REASON_PARTIAL);
+  CHECK(info_of(region).ready_bytes == 64 * KiB && all_stats().pinned.current == 192 * KiB);
+  CHECK(info_of(region).reason == HOSTPIN_REASON_PARTIAL);
   OK(hostpin_region_close(region));
   options.only = NULL;
   FAILS(hostpin_region_create(gpu, &backing, &options, &region), INVALID_INPUT, "only");

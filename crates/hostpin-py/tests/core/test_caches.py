@@ -54,17 +54,20 @@ def test_an_exception_from_the_callback_cancels_and_is_raised_by_wait_ready():
 
 
 @isolated("cuda")
-def test_a_callback_that_refers_to_its_region_does_not_keep_it():
+def test_a_callback_that_refers_to_its_region_or_has_raised_does_not_keep_it():
     class Cache:
-        def progress(self, *_):
-            pass
+        def progress(self, total, faulted_in, registered):
+            if registered:
+                raise LookupError
 
     cache = Cache()
-    cache.region = Accelerator.auto().region(MIB, max_size=2 * MIB, progress=cache.progress)
+    cache.region = Accelerator.auto().region(MIB, background=True, progress=cache.progress)
+    wait_until(lambda region=cache.region: region.why_pageable)
     alive = weakref.ref(cache)
     del cache
     gc.collect()
-    assert alive() is None and Sim("cuda")["registrations"] == 0
+    assert alive() is None
+    wait_until(lambda: Sim("cuda")["registrations"] == 0)
 
 
 def test_the_interpreter_exits_while_a_region_is_being_pinned():

@@ -220,13 +220,13 @@ impl Opener<'_> {
     fn anonymous(&mut self, len: usize) -> Result<Opened> {
         let (device, options, (extent, access)) =
             (self.device, self.options, self.extent(len, true)?);
-        let on_fork = options.on_fork(device, self.config, false);
         let fresh = Fresh {
             device,
             len: extent,
             align: 1,
             options,
         };
+        let on_fork = fresh.settled_on_fork(self.config, false);
         let map = || pressure::retrying(|| fresh.map(access, on_fork, self.config));
         let (mapping, notes) = (extent > 0).then(map).transpose()?.unzip();
         self.notes.extend(notes.into_iter().flatten());
@@ -239,7 +239,14 @@ impl Opener<'_> {
     }
 
     fn huge(&mut self, len: usize, page: usize) -> Result<Opened> {
-        let on_fork = self.options.on_fork(self.device, self.config, true);
+        let (device, options) = (self.device, self.options);
+        let on_fork = Fresh {
+            device,
+            len,
+            align: 1,
+            options,
+        }
+        .settled_on_fork(self.config, true);
         let mapping = Mapping::huge(len, page, on_fork == OnFork::Share)?;
         self.place(&mapping, on_fork, true);
         let (mapping, behind) = (Some(mapping), Behind::Anonymous(Source::Reserved(on_fork)));

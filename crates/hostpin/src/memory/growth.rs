@@ -8,11 +8,13 @@ use parking_lot::Mutex;
 use super::Region;
 use super::backing::Behind;
 use crate::base::os::between;
-use crate::base::os::mapping::give_access;
+use crate::base::os::mapping::{advise, give_access};
+use crate::base::os::placement::OnFork;
 use crate::base::system::page_size;
 use crate::base::{Error, ErrorKind, Result, process};
 use crate::lifetime::Hold;
-use crate::pin::{PinOptions, Pinned, Stepwise};
+use crate::pin::registry::plan::common_multiple;
+use crate::pin::{PinOptions, Pinned, Source, Stepwise};
 
 /// What such a region has besides its memory.
 pub(super) struct Growth {
@@ -39,7 +41,18 @@ impl Growth {
                     "a region that pins only some parts cannot grow",
                 ));
             }
-            Some(parts) => widened(parts, len, unit)?,
+            Some(parts) => {
+                // A record of no bytes is refused later, and one past the region has no border in it.
+                let whole = common_multiple(options.record.unwrap_or(1).max(1), unit);
+                widened(
+                    parts,
+                    len,
+                    whole
+                        .unwrap_or(usize::MAX)
+                        .min(len.next_multiple_of(unit))
+                        .max(unit),
+                )?
+            }
             None => added(0, len, unit),
         };
         let writable = behind.file().is_none_or(|open| open.writable);
@@ -75,7 +88,21 @@ impl Growth {
         let step = self.steps.admit(offsets)?;
         file.map_or(Ok(()), |open| open.lengthen(len))?;
         // SAFETY: `pinned` holds the record, and only one call at a time extends it.
-        unsafe { self.steps.take(step) }?;
+        let taken = unsafe { self.steps.take(step) };
+        // A file keeps its new pages, since another process may have grown into them too.
+        if let (Err(_), Behind::Anonymous(source)) = (&taken, &*self.behind) {
+            let is_shared = matches!(source, Source::Fresh(OnFork::Share));
+            let advice = if is_shared {
+                libc::MADV_REMOVE
+            } else {
+                libc::MADV_DONTNEED
+            };
+            for part in offsets {
+                // SAFETY: these pages lie past the region's length, so nobody uses them.
+                let _ = unsafe { advise(between(start + part.start, start + part.end), advice) };
+            }
+        }
+        taken?;
         pinned.set_len(len);
         Ok(())
     }
@@ -143,7 +170,7 @@ impl Region {
 
     /// Makes it `new_len` bytes long, up to its [`max_size`](PinOptions::max_size), without moving
     /// it. The new bytes are pinned as the first were, in the background if those were. A file that
-    /// is too short is lengthened. After an error the region is as it was.
+    /// is too short is lengthened. After an error the region is as it was, but a file stays longer.
     ///
     /// ```
     /// # fn main() -> hostpin::Result<()> {

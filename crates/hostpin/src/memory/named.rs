@@ -17,7 +17,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, unlinkat};
+use parking_lot::Mutex;
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, statat, unlinkat};
 use rustix::io::Errno;
 use rustix::shm;
 
@@ -31,12 +32,16 @@ const PROVISIONAL: u32 = 0o1000;
 const PATIENCE: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_micros(500);
 
+/// The inodes of the transient files that this process uses, once for each use. They are never opened
+/// to be examined: closing any descriptor of a file drops all the process's `fcntl` locks on it.
+static IN_USE: Mutex<Vec<u64>> = Mutex::new(Vec::new());
+
 /// What is to be done about a name when its file is closed.
 pub(super) enum Name {
     /// It is removed if it is still provisional, which this says it may be.
     Lasting(PathBuf, AtomicBool),
-    /// It is removed if nobody else uses it.
-    Transient(String),
+    /// It is removed if nobody else uses it. This has its inode, once it is open.
+    Transient(String, Option<u64>),
 }
 
 impl Name {
@@ -64,9 +69,13 @@ impl Name {
 
 impl Drop for Name {
     fn drop(&mut self) {
-        if let Self::Transient(name) = self
+        if let Self::Transient(name, inode) = self
             && process::is_running()
         {
+            let mut in_use = IN_USE.lock();
+            let ours = in_use.iter().position(|it| Some(*it) == *inode);
+            ours.map(|index| in_use.swap_remove(index));
+            drop(in_use);
             in_own_folder(|folder| remove_if_unused(folder, name.as_ref()));
         }
     }
@@ -97,7 +106,7 @@ pub(super) fn lasting(name: &str) -> Result<(File, Name)> {
 /// Opens or makes memory that goes with its last user.
 pub(super) fn transient(name: &str) -> Result<(File, Name)> {
     // After a failure this removes whatever was made.
-    let owned = Name::Transient(checked(name)?.to_owned());
+    let mut owned = Name::Transient(checked(name)?.to_owned(), None);
     let (link, path) = (
         Path::new(checked(name)?),
         Path::new(SHM).join(checked(name)?),
@@ -124,7 +133,11 @@ pub(super) fn transient(name: &str) -> Result<(File, Name)> {
             "shared memory {name:?} exists, and is not transient"
         ))
     };
-    Ok((file.ok_or_else(taken)?, owned))
+    let file = file.ok_or_else(taken)?;
+    if let (Name::Transient(_, inode), Ok(metadata)) = (&mut owned, file.metadata()) {
+        IN_USE.lock().push(*inode.insert(metadata.ino()));
+    }
+    Ok((file, owned))
 }
 
 /// Removes the name of POSIX shared memory. The memory goes when its last mapping does.
@@ -209,6 +222,13 @@ fn clear_provisional(file: &File) -> io::Result<()> {
 }
 
 fn remove_if_unused(folder: &File, name: &OsStr) {
+    // A forked child may have inherited the lock, and uses all that its parent did.
+    let Some(in_use) = process::is_running().then(|| IN_USE.lock()) else {
+        return;
+    };
+    if statat(folder, name, AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|it| in_use.contains(&it.st_ino)) {
+        return;
+    }
     let Ok(file) = open_at(folder, name.as_ref(), OFlags::RDWR) else {
         return;
     };

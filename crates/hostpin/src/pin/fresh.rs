@@ -1,5 +1,7 @@
 //! New anonymous memory: mapped here and registered, or taken from the vendor's own allocator.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use accelerator_api::{Capabilities, RegisterFlags};
 use rustix::mm::ProtFlags;
 
@@ -10,9 +12,12 @@ use super::{Job, Pin, PinOptions, Pinned, Source, pressure};
 use crate::base::os::mapping::{Mapping, READ_WRITE};
 use crate::base::os::placement::OnFork;
 use crate::base::os::{between, round_up, size};
-use crate::base::{Config, Error, ErrorKind, Policy, Result, config};
-use crate::driver::Device;
+use crate::base::{Config, Error, ErrorKind, Policy, Result, config, interrupt};
+use crate::driver::{Device, PerDevice};
 use crate::lifetime::{Hold, Kind, fence};
+
+/// Between pieces of this size, the caller may be interrupted.
+const ZEROED_AT_ONCE: usize = 64 << 20;
 
 /// A wish for new memory that holds zeros.
 pub(crate) struct Fresh<'a> {
@@ -89,6 +94,27 @@ impl Fresh<'_> {
         }
     }
 
+    /// What a forked child gets of memory that cannot be mapped again if the driver refuses shared
+    /// pages. The driver is asked once, with one unit.
+    pub(crate) fn settled_on_fork(&self, config: &Config, explicit_huge_pages: bool) -> OnFork {
+        static HAS_BEEN_ASKED: PerDevice<AtomicBool> = PerDevice::new();
+        let on_fork = || (self.options).on_fork(self.device, config, explicit_huge_pages);
+        let asked = HAS_BEEN_ASKED.of_driver(self.device);
+        if on_fork() == OnFork::Share && !asked.load(Relaxed) {
+            let options = &PinOptions::default()
+                .policy(Policy::Require)
+                .share_on_fork(true);
+            let trial = Fresh {
+                len: 1,
+                options,
+                ..*self
+            }
+            .pin(None);
+            asked.store(trial.is_ok(), Relaxed);
+        }
+        on_fork()
+    }
+
     fn allocate(&self, mut charge: Option<Charge>) -> Result<Pinned> {
         let (device, options) = (self.device, self.options);
         let flags = Job::flags_for(device, true, options)? - RegisterFlags::READ_ONLY;
@@ -104,6 +130,7 @@ impl Fresh<'_> {
                 .take()
                 .map_or_else(|| Charge::take(device, demand), Ok)?;
             let _headroom = Headroom::take(bytes)?;
+            interrupt::check()?;
             Claim::allocate(Kind::Own, device, flags, charge)
         })?;
         if !record.start.is_multiple_of(self.align) {
@@ -114,8 +141,15 @@ impl Fresh<'_> {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let start = std::ptr::with_exposed_provenance_mut::<u8>(record.start);
-        // SAFETY: the allocation is at least this long, and nobody else has seen it.
-        unsafe { start.write_bytes(0, self.len) };
+        for offset in (0..self.len).step_by(ZEROED_AT_ONCE) {
+            interrupt::check()?;
+            // SAFETY: the allocation is at least this long, and nobody else has seen it.
+            unsafe {
+                start
+                    .add(offset)
+                    .write_bytes(0, ZEROED_AT_ONCE.min(self.len - offset))
+            };
+        }
         let pin = Pin::Ours(std::sync::Arc::clone(&record));
         let pinned = Pinned::of(record, pin, !options.read_only);
         pinned.set_len(self.len);

@@ -56,6 +56,11 @@ impl Headroom {
         Self { state }
     }
 
+    /// How much is still promised.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.state.lock().0.bytes()
+    }
+
     /// Notes that the kernel now counts `bytes` of it. Telling the ledger takes a system call, so
     /// that waits until a small part of what is left has arrived.
     pub(crate) fn arrived(&self, bytes: usize) {

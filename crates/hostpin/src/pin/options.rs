@@ -143,7 +143,7 @@ impl PinOptions {
         self
     }
 
-    /// Pins, charges and faults in only these offsets of a region, widened to whole pages. Copies
+    /// Pins, charges and faults in only these offsets of a region, widened to whole pages and records. Copies
     /// elsewhere in it are staged.
     pub fn only(mut self, parts: impl IntoIterator<Item = Range<usize>>) -> Self {
         self.only = Some(parts.into_iter().collect());

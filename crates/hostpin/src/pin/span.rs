@@ -33,7 +33,7 @@ pub(crate) enum Route<'a> {
     Pinned(&'a Entry),
     /// As they are: someone else pinned them, or nothing is to be pinned on their behalf.
     Direct,
-    /// Each part as it is if the registrations under it cover it, and otherwise through a ring.
+    /// As they are where a registration lies under them, and elsewhere through a ring.
     ByPart,
     /// Through a ring of pinned buffers.
     Staged,

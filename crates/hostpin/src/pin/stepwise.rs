@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use accelerator_api::{HostRange, Traits};
+use rustix::io::Errno;
 
 use super::budget::Charge;
 use super::headroom::Headroom;
@@ -18,7 +19,8 @@ use super::pageable::{Pageable, PageableCause};
 use super::registry::plan::{Piece, Plan};
 use super::registry::{self, Entry, Segment};
 use super::{Job, Pin, PinOptions, Pinned, Source};
-use crate::base::os::populate::Populating;
+use crate::base::os::populate::{Fill, Populating};
+use crate::base::os::shared_pages::reserve_error;
 use crate::base::os::{between, size};
 use crate::base::{Error, ErrorKind, PinState, Policy, Reason, Result, interrupt, process};
 use crate::lifetime::{Hold, Kind, Owned, Record};
@@ -37,7 +39,7 @@ pub(crate) struct Stepwise {
     record: Arc<Record>,
     pages: Arc<dyn Pages>,
     options: PinOptions,
-    /// How many bytes have been asked for, and how many were pinned before the first that was not.
+    /// How many bytes have been asked for, and how many are pinned from the front.
     wanted: AtomicUsize,
     ready: AtomicUsize,
     /// Why some of it was not pinned, and the error if the policy did not allow that.
@@ -145,7 +147,23 @@ impl Stepwise {
                 headroom: headroom.flatten(),
             })
         };
-        ranges().map(admit).collect::<Result<_>>().map(Step)
+        // Nobody waits for a background step, so its users would learn of a full file system by a
+        // signal. The space is read first, since other ranks may be taking it for these same pages.
+        let space = match self.pages.source() {
+            Source::Shared {
+                fill: Fill::Reserve(file),
+                ..
+            } if self.options.background => file.space(),
+            _ => None,
+        };
+        let parts: Vec<_> = ranges().map(admit).collect::<Result<_>>()?;
+        let missing = (parts.iter().flat_map(|part| &part.headroom))
+            .map(Headroom::bytes)
+            .sum();
+        match space {
+            Some(space) if space < missing => Err(reserve_error(missing as usize, Errno::NOSPC)),
+            _ => Ok(Step(parts)),
+        }
     }
 
     /// Carries `step` out, here or in the background. After an error here it has been undone.
@@ -169,11 +187,7 @@ impl Stepwise {
         }
         // No copy may find a chunk that could still be undone.
         let (mut segments, mut charges) = (Vec::new(), Vec::new());
-        let mut ready = 0;
-        let outcome = self.run(step, bytes, &mut charges, &mut |segment, is_in_front| {
-            ready += if is_in_front { segment.range.len() } else { 0 };
-            segments.push(segment);
-        });
+        let outcome = self.run(step, bytes, &mut charges, &mut |it| segments.push(it));
         if outcome.is_err() {
             // SAFETY: nobody has been told of these segments.
             let undo = |last: &mut Segment| unsafe { last.release() }.is_ok();
@@ -184,25 +198,28 @@ impl Stepwise {
             // The record's release will try again, and nothing may be registered over them.
             self.steps().stop.store(true, Ordering::Relaxed);
         }
-        segments.into_iter().for_each(|it| self.entry().add(it));
+        segments.into_iter().for_each(|it| self.add(it));
         charges
             .into_iter()
             .for_each(|it| self.record.add_charge(it));
         let cause = outcome?;
         self.wanted.fetch_add(bytes, Ordering::Relaxed);
-        self.ready.fetch_add(ready, Ordering::Release);
         self.fall_short(cause);
         Ok(())
     }
 
+    fn add(&self, segment: Segment) {
+        self.entry().add(segment);
+        if segment.range.start() == self.record.start + self.ready_bytes() {
+            self.ready.fetch_add(segment.range.len(), Ordering::Release);
+        }
+    }
+
     fn run_in_background(&self, step: Step, bytes: usize) {
         let (mut charges, mut pinned) = (Vec::new(), 0);
-        let outcome = self.run(step, bytes, &mut charges, &mut |segment, is_in_front| {
-            let len = segment.range.len();
-            self.entry().add(segment);
-            pinned += len;
-            self.ready
-                .fetch_add(if is_in_front { len } else { 0 }, Ordering::Release);
+        let outcome = self.run(step, bytes, &mut charges, &mut |segment| {
+            pinned += segment.range.len();
+            self.add(segment);
         });
         charges
             .into_iter()
@@ -228,14 +245,14 @@ impl Stepwise {
         self.fall_short(cause);
     }
 
-    /// Faults the step's `total` bytes in, and gives `keep` each chunk that it registers, with
-    /// whether all before it are pinned. It says why some of them are pageable, if that is so.
+    /// Faults the step's `total` bytes in, and gives `keep` each chunk that it registers. It
+    /// says why some of them are pageable, if that is so.
     fn run(
         &self,
         Step(parts): Step,
         total: usize,
         charges: &mut Vec<Owned>,
-        keep: &mut dyn FnMut(Segment, bool),
+        keep: &mut dyn FnMut(Segment),
     ) -> Result<Option<PageableCause>> {
         let Some(around) = self.job_around(parts.iter().map(|part| part.range))? else {
             return Ok(None);
@@ -251,7 +268,6 @@ impl Stepwise {
             let mut job = around.part(range);
             (job.reported_as, job.stop) = ((done, total), Some(&self.steps().stop));
             done += range.len();
-            let is_in_front = first_cause.is_none() && self.cause.get().is_none();
             let mut pinned = 0;
             let mut register = |piece: &Piece| {
                 // The driver's lock is left to other threads for as long as the last call held it.
@@ -266,7 +282,7 @@ impl Stepwise {
                     rest_until = Instant::now() + began.elapsed();
                 }
                 pinned += piece.range.len();
-                keep(segment, is_in_front);
+                keep(segment);
                 Ok(())
             };
             let (plan, mut charge) = match pinning {

@@ -314,7 +314,9 @@ impl Copies<'_> {
         !forbidden && !entry.is_broken() && entry.device.serves(self.device())
     }
 
-    /// The copies for the `parts` that the registrations of `records` cover, and the other parts.
+    /// The copies for what the registrations of `records` cover of `parts`, and the gaps.
+    ///
+    /// Pinned bytes are never staged, since an earlier download may still be on its way to them.
     fn divide<'r>(
         &self,
         host: usize,
@@ -326,19 +328,21 @@ impl Copies<'_> {
         entries.sort_unstable_by_key(|entry| entry.range.start());
         let (mut ops, mut others) = (Vec::with_capacity(parts.len()), Vec::new());
         for part in parts {
-            let (range, before, mut covered) = (range_of(host, part), ops.len(), 0);
+            let (range, mut reached) = (range_of(host, part), part.host_offset);
+            let gap = |from: usize, to: usize| {
+                let device_offset = part.device_offset + (from - part.host_offset);
+                (from < to).then(|| Part::new(from, device_offset, to - from))
+            };
             let first = entries.partition_point(|entry| entry.range.end() <= range.start());
             let touched = entries[first..].iter();
             for entry in touched.take_while(|entry| entry.range.start() < range.end()) {
                 entry.split(range, |piece, token| {
-                    covered += piece.len();
+                    others.extend(gap(reached, piece.start() - host));
                     ops.push(self.op(host, part, piece, token));
+                    reached = piece.end() - host;
                 });
             }
-            if covered != part.len {
-                ops.truncate(before);
-                others.push(*part);
-            }
+            others.extend(gap(reached, part.host_offset + part.len));
         }
         (ops, others)
     }

@@ -65,14 +65,10 @@ impl<'a> SharedFile<'a> {
             .map_err(|why| reserve_error(whole, why))
     }
 
-    /// Fails if its file system has no space for `bytes` more.
-    pub(crate) fn check_space(self, bytes: usize) -> Result<()> {
-        match rustix::fs::fstatvfs(self.fd) {
-            Ok(it) if it.f_blocks > 0 && it.f_bavail * it.f_frsize < bytes as u64 => {
-                Err(reserve_error(bytes, Errno::NOSPC))
-            }
-            _ => Ok(()),
-        }
+    /// How many more bytes its file system can take, if it has a size.
+    pub(crate) fn space(self) -> Option<u64> {
+        let system = rustix::fs::fstatvfs(self.fd).ok()?;
+        (system.f_blocks > 0).then(|| system.f_bavail * system.f_frsize)
     }
 
     /// Its length, and how many of its bytes are in memory.

@@ -51,10 +51,6 @@ impl<'a> Job<'a> {
             (_, Fill::Reserve(file)) => {
                 let (file_len, present) = file.sizes();
                 let at_least = len.saturating_sub(present);
-                if self.options.background {
-                    // Its users will not wait to learn that the space has run out.
-                    file.check_space(at_least)?;
-                }
                 if self.range.start() == file.start && len >= file_len {
                     at_least
                 } else {

@@ -116,7 +116,7 @@ fn chunk_size(len: usize, rules: &Rules) -> Result<usize> {
 }
 
 /// The least common multiple of `number` and a power of two.
-fn common_multiple(number: usize, power: usize) -> Option<usize> {
+pub(crate) fn common_multiple(number: usize, power: usize) -> Option<usize> {
     number.checked_mul(power >> number.trailing_zeros().min(power.trailing_zeros()))
 }
 

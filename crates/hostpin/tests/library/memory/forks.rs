@@ -140,6 +140,16 @@ fn a_driver_that_refuses_shared_pages_is_given_private_ones() {
         );
     });
     setup.on(Vendor::Cuda, |rig| {
+        let region = rig
+            .gpu
+            .region(Backing::Anonymous(MIB), &required().background(true))
+            .unwrap();
+        assert_eq!(
+            (pages_at(region.as_ptr()), region.wait_ready().unwrap()),
+            ("private", true)
+        );
+    });
+    setup.on(Vendor::Cuda, |rig| {
         let buffer = rig.gpu.alloc::<u8>(MIB).unwrap();
         assert_eq!(
             (pages_at(buffer.as_ptr()), rig.sim().get("host_bytes")),

@@ -364,7 +364,7 @@ fn a_rank_pins_and_pays_for_only_its_own_slots() {
         assert!(chunks.map(|chunk| chunk.offsets).eq(slots()));
         assert_eq!(
             [region.ready_bytes(), rig.pinned_bytes(), charged()],
-            [2 * MIB; 3]
+            [0, 2 * MIB, 2 * MIB]
         );
         assert_eq!(
             (region.state(), region.wait_ready().unwrap()),
@@ -411,5 +411,64 @@ fn options_that_do_not_go_together_are_refused() {
         }
         let in_place = rig.gpu.register_with(vec![0_u8; MIB], &in_background());
         refused(in_place, ErrorKind::InvalidInput, &["only to a new region"]);
+    });
+}
+
+#[test]
+fn an_upload_past_the_pinned_front_comes_after_an_earlier_download_to_it() {
+    setup().on(Vendor::Cuda, |rig| {
+        let (options, _go_on) = pausing_at(MIB, in_background());
+        let region = Arc::new(rig.gpu.region(Backing::Memfd(2 * MIB), &options).unwrap());
+        wait_until("a chunk", || region.ready_bytes() == MIB);
+        let (stream, from) = (rig.gpu.stream().unwrap(), rig.device_with(&pattern(7, MIB)));
+        rig.sim().hold_all();
+        let down = stream.download_parts(from, Arc::clone(&region), &[Part::new(0, 0, MIB)]);
+        let up = stream.upload(region, rig.device(2 * MIB));
+        rig.sim().release_all();
+        down.unwrap().wait().unwrap();
+        let found = rig.contents(&up.unwrap().wait().unwrap().1);
+        assert!(found == [pattern(7, MIB), vec![0; MIB]].concat());
+    });
+}
+
+#[test]
+fn a_failed_growth_gives_its_pages_back() {
+    setup().on(Vendor::Cuda, |rig| {
+        for shares in [false, true] {
+            let options = required().max_size(1 << 30).share_on_fork(shares);
+            let region = rig.gpu.region(Backing::Anonymous(MIB), &options).unwrap();
+            let before = vm_rss();
+            rig.sim().fail_nth("register", 1, Status::Unknown);
+            region.grow(128 * MIB).unwrap_err();
+            assert!(vm_rss() < before + 16 * MIB);
+        }
+    });
+}
+
+#[test]
+fn parts_are_widened_so_that_no_border_splits_a_record() {
+    setup().on(Vendor::Cuda, |rig| {
+        let record = 3 * page_size() / 2;
+        let part = std::iter::once(3 * record + 1..100 * record + 1);
+        let options = required().only(part).record(record).chunk(20 * record);
+        let chunks = rig
+            .gpu
+            .region(Backing::Memfd(200 * record), &options)
+            .unwrap()
+            .chunks()
+            .unwrap();
+        let borders = Vec::from_iter(
+            chunks
+                .iter()
+                .flat_map(|it| [it.offsets.start, it.offsets.end]),
+        );
+        assert!(
+            borders.iter().all(|border| border % record == 0),
+            "{borders:?}"
+        );
+        assert_eq!(
+            (borders[0], borders[borders.len() - 1]),
+            (2 * record, 102 * record)
+        );
     });
 }

@@ -166,6 +166,23 @@ fn a_creator_that_fails_removes_the_name_only_if_nobody_has_attached() {
     });
 }
 
+#[test]
+fn a_sweep_leaves_the_users_own_locks_alone() {
+    setup().on_host(|rig| {
+        let name = Name::new("locked");
+        let region = rig.gpu.region(name.transient(MIB), &required()).unwrap();
+        let lock = || {
+            rustix::fs::fcntl_lock(
+                region.fd().unwrap(),
+                rustix::fs::FlockOperation::NonBlockingLockExclusive,
+            )
+        };
+        lock().unwrap();
+        use_shared_memory(rig.gpu);
+        crate::rig::in_forked_child(|| assert!(lock().is_err()));
+    });
+}
+
 /// Attaches to the names and leaves them at random, until it is killed or its input ends.
 fn be_a_user(request: &str) -> ! {
     let (seed, names) = request.split_once(' ').unwrap();
@@ -241,5 +258,26 @@ fn users_that_come_go_and_are_killed_at_random_share_one_memory_and_leave_nothin
             left_behind > 0,
             "no user was killed while it had any memory"
         );
+    });
+}
+
+#[test]
+fn a_background_region_that_dev_shm_has_no_space_for_is_refused_at_once() {
+    let no_limits = tempfile::tempdir().unwrap();
+    let settings = format!("sysroot:\"{}\",pin:never", no_limits.path().display());
+    setup().conf(&settings).on_host(|rig| {
+        let (name, shm) = (Name::new("large"), rustix::fs::statvfs("/dev/shm").unwrap());
+        let len = (shm.f_blocks * shm.f_frsize) as usize + 16 * MIB;
+        // If it were granted after all, it must not go on to fill the machine.
+        let options = PinOptions::default()
+            .background(true)
+            .progress(|_| ControlFlow::Break(()));
+        let whole = rig.gpu.region(name.transient(len), &options);
+        refused(whole, ErrorKind::OutOfMemory, &["--shm-size"]);
+        let growing = rig
+            .gpu
+            .region(name.transient(0), &options.max_size(len))
+            .unwrap();
+        refused(growing.grow(len), ErrorKind::OutOfMemory, &["--shm-size"]);
     });
 }

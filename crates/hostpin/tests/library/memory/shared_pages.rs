@@ -78,10 +78,8 @@ fn pieces_that_another_process_has_claimed_are_left_to_it_until_the_end() {
             l_pid: 0,
         };
         // SAFETY: the kernel only reads the lock's description.
-        assert_eq!(
-            unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &first_half) },
-            0
-        );
+        let status = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &first_half) };
+        assert_eq!(status, 0);
         let (tell, told) = std::sync::mpsc::channel();
         let options = required().progress(move |now| {
             let in_memory = rustix::fs::fstat(&file).unwrap().st_blocks as usize * 512;
