@@ -212,6 +212,10 @@ pub struct hostpin_api {
     ) -> hostpin_status,
     pub node_stats_json:
         unsafe extern "C" fn(text: *mut c_char, capacity: usize, len: *mut usize) -> hostpin_status,
+    pub region_wait_ready:
+        unsafe extern "C" fn(region: *mut hostpin_region, all_pinned: *mut bool) -> hostpin_status,
+    pub region_grow: extern "C" fn(region: *mut hostpin_region, new_len: usize) -> hostpin_status,
+    pub pool_shrink: unsafe extern "C" fn(pool: *mut hostpin_pool) -> hostpin_status,
 }
 
 static API: hostpin_api = hostpin_api {
@@ -271,6 +275,9 @@ static API: hostpin_api = hostpin_api {
     fence_at_free: hostpin_fence_at_free,
     pool_create_over: hostpin_pool_create_over,
     node_stats_json: hostpin_node_stats_json,
+    region_wait_ready: hostpin_region_wait_ready,
+    region_grow: hostpin_region_grow,
+    pool_shrink: hostpin_pool_shrink,
 };
 
 /// The table of this copy of hostpin, for a Rust library to hand to native code.

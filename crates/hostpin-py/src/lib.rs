@@ -20,10 +20,12 @@ mod fence;
 mod foreign;
 mod handle;
 mod interpreter;
+mod interrupts;
 mod layout;
 mod mailbox;
 mod memory;
 mod offload;
+mod pin_options;
 mod plan;
 mod pool;
 mod process;
@@ -44,6 +46,7 @@ mod _native {
         device_memory::DeviceMemory,
         doctor::{Report, doctor},
         event::{Event, StreamFence, release_captured},
+        fence::{Gate, hurry_fences_with},
         handle::HostMemory,
         mailbox::shut_down,
         offload::{Engine, Ticket},
@@ -51,7 +54,7 @@ mod _native {
         pool::{Buffer, Pool},
         process::{
             DriverInfo, apply_settings, c_api, config, drivers, format_size, node_stats,
-            parse_size, reset_peaks, run_command, stats, trim,
+            page_out_of_file, parse_size, reset_peaks, run_command, stats, trim,
         },
         region::{Backing, Chunk, Region, Unified, unlink_shared},
         transfer::{BorrowedHost, Stream, Transfer},

@@ -33,6 +33,8 @@ pub(crate) enum Route<'a> {
     Pinned(&'a Entry),
     /// As they are: someone else pinned them, or nothing is to be pinned on their behalf.
     Direct,
+    /// As they are where a registration lies under them, and elsewhere through a ring.
+    ByPart,
     /// Through a ring of pinned buffers.
     Staged,
 }

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import sys
+from collections.abc import Callable
 
 import torch
 
@@ -65,9 +67,23 @@ def default_accelerator() -> Accelerator:
     """PyTorch's current device at first need, unless ``HOSTPIN_DRIVER`` says otherwise."""
     kind = accelerator_type()
     driver = None if kind is None else driver_for(kind)
-    if driver is None or os.environ.get("HOSTPIN_DRIVER", "").strip().lower() not in ("", driver):
+    named = os.environ.get("HOSTPIN_DRIVER", "").strip().lower()
+    if kind is None or driver is None or named not in ("", driver):
         return Accelerator.auto()
-    return accelerator_of(torch.device(kind, torch.accelerator.current_device_index()))
+    return accelerator_of(torch.device(kind, device_in_use(kind)))
+
+
+def cuda_contexts() -> list[int]:
+    """The CUDA devices that this process uses. Touching any other would make a context on it."""
+    indices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return [index for index in indices if torch._C._cuda_hasPrimaryContext(index)]
+
+
+def device_in_use(kind: str) -> int:
+    """This thread's device, unless only others are in use. A new thread starts on device 0."""
+    current = int(torch.accelerator.current_device_index())
+    used = cuda_contexts() if kind == "cuda" else []
+    return current if current in used or not used else used[0]
 
 
 def current_stream(device: torch.device) -> torch.Stream:
@@ -79,10 +95,33 @@ def current_stream(device: torch.device) -> torch.Stream:
 def borrow(stream: torch.Stream) -> Stream:
     """Asks for the handle each time: torch_npu launches its queued work when it is asked."""
     kind = stream.device.type
-    if kind in ("cuda", "npu") and not hasattr(stream, f"{kind}_stream"):
-        # Before PyTorch 2.11, only the back end's own class gives a stream's handle.
-        names = ("stream_id", "device_index", "device_type")
-        stream = getattr(torch, kind).Stream(**{name: getattr(stream, name) for name in names})
-    name = "npu_stream" if kind == "npu" else "cuda_stream"
-    handle = getattr(stream, name if hasattr(stream, name) else "native_handle")
+    own, name = getattr(getattr(torch, kind, None), "Stream", None), f"{kind}_stream"
+    if own is not None and hasattr(own, name) and not isinstance(stream, own):
+        # With Biren's plugin, and with any before PyTorch 2.11, only this class gives the handle.
+        fields = ("stream_id", "device_index", "device_type")
+        stream = own(**{field: getattr(stream, field) for field in fields})
+    names = (it for it in (name, "cuda_stream") if hasattr(type(stream), it))
+    handle = getattr(stream, next(names, "native_handle"))
     return accelerator_of(stream.device).borrow_stream(handle, stream)
+
+
+def capture_test(device: torch.device) -> Callable[[], bool]:
+    """The back end's own quick way to tell whether the current stream is being captured."""
+    return getattr(torch.get_device_module(device), "is_current_stream_capturing", lambda: False)
+
+
+def defers_reuse(device: torch.device) -> bool:
+    """Whether the device's allocator heeds ``record_stream``. One that a user plugs in need not."""
+    backend = getattr(torch.get_device_module(device), "get_allocator_backend", lambda: "native")
+    return device.type != "cpu" and backend() != "pluggable"
+
+
+def free_bytes(device: torch.device) -> int:
+    """How much more PyTorch could allocate there, or a vast number if it does not say."""
+    module = torch.get_device_module(device)
+    if not hasattr(module, "mem_get_info") or not defers_reuse(device):
+        return sys.maxsize
+    free, total = module.mem_get_info(device)
+    share = getattr(module, "get_per_process_memory_fraction", lambda _: 1)(device)
+    most = min(free + module.memory_reserved(device), total * share)
+    return int(most - module.memory_allocated(device))

@@ -3,8 +3,9 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use accelerator_api::{HostRange, RegisterFlags, Traits};
+use accelerator_api::{Capabilities, HostRange, RegisterFlags, Traits};
 
+use super::entry::Steps;
 use super::plan::{Piece, Plan};
 use super::segment::Segment;
 use super::{Entry, Found};
@@ -26,10 +27,13 @@ pub(crate) struct Claim<'a> {
     record: &'a Hold,
     range: HostRange,
     flags: RegisterFlags,
+    /// What the driver is told, which may be less than what copies are allowed.
+    driver_flags: RegisterFlags,
     segments: Vec<Segment>,
     /// This is set once all the segments are registered.
     chunks: Option<Vec<Range<usize>>>,
     charge: Option<Charge>,
+    steps: Option<Steps>,
 }
 
 impl<'a> Claim<'a> {
@@ -40,28 +44,34 @@ impl<'a> Claim<'a> {
             record,
             range,
             flags,
+            driver_flags: flags,
             segments: Vec::new(),
             chunks: None,
             charge: None,
+            steps: None,
         }
     }
 
-    /// Takes a slab from the vendor's own pinned allocator, as long as `charge` pays for.
-    pub(crate) fn allocate(device: &'static Device, charge: Charge) -> Result<Hold> {
-        let flags = device.base_flags();
+    /// Takes memory from the vendor's own pinned allocator, as long as `charge` pays for.
+    pub(crate) fn allocate(
+        kind: Kind,
+        device: &'static Device,
+        flags: RegisterFlags,
+        charge: Charge,
+    ) -> Result<Hold> {
         let segment = Segment::allocate(device, charge.bytes(), flags)?;
         let range = segment.range;
-        let slab = Hold::new(Kind::Slab, device, range.start()..range.end(), Box::new(()));
-        let found = super::find(&slab, range, flags).and_then(Found::exclusive);
+        let record = Hold::new(kind, device, range.start()..range.end(), Box::new(()));
+        let found = super::find(&record, range, flags).and_then(Found::exclusive);
         let mut claim = found.inspect_err(|_| {
             // SAFETY: nobody has seen the allocation.
             let _ = unsafe { segment.release() };
         })?;
         claim.segments.push(segment);
         claim.pay_with(charge);
-        claim.finish(vec![slab.range()]);
-        slab.open(range.len(), true);
-        Ok(slab)
+        claim.finish(vec![record.range()]);
+        record.open(range.len(), true);
+        Ok(record)
     }
 
     /// Whether someone else has pinned the whole range. It is an error if they have pinned a part.
@@ -94,6 +104,14 @@ impl<'a> Claim<'a> {
         Ok(whole && theirs > 0)
     }
 
+    /// Has a driver that only locks pages lock them as they are. With no device on them, they can
+    /// still be written, and only those that are get copied.
+    pub(crate) fn lock_without_copying(&mut self) {
+        if self.record.device.can(Capabilities::READ_ONLY) {
+            self.driver_flags |= RegisterFlags::READ_ONLY;
+        }
+    }
+
     /// Gives the claim the budget's consent. The record keeps what its pieces turn out to cost.
     pub(crate) fn pay_with(&mut self, charge: Charge) {
         self.charge = Some(charge);
@@ -113,10 +131,10 @@ impl<'a> Claim<'a> {
         let segment = match &mut self.charge {
             // SAFETY: the unit lies in the claimed range's pages, so it is mapped as long.
             Some(charge) if piece.edge => unsafe {
-                Segment::share_edge(device, range, self.flags, charge)
+                Segment::share_edge(device, range, self.driver_flags, charge)
             },
             // SAFETY: the piece keeps the driver's rules, and the claim keeps everyone else out.
-            _ => unsafe { Segment::register(device, range, self.flags) },
+            _ => unsafe { Segment::register(device, range, self.driver_flags) },
         };
         self.segments.push(segment?);
         Ok(())
@@ -125,6 +143,12 @@ impl<'a> Claim<'a> {
     /// Gives the record its registration.
     pub(crate) fn finish(mut self, chunks: Vec<Range<usize>>) {
         self.chunks = Some(chunks);
+    }
+
+    /// Gives the record a registration with nothing in it, which is added to in steps.
+    pub(crate) fn finish_in_steps(mut self) {
+        self.steps = Some(Steps::default());
+        self.finish(Vec::new());
     }
 }
 
@@ -140,7 +164,8 @@ impl Drop for Claim<'_> {
             device,
             flags: self.flags,
             chunks: self.chunks.take().unwrap_or_default(),
-            segments: std::mem::take(&mut self.segments),
+            segments: std::mem::take(&mut self.segments).into(),
+            steps: self.steps.take(),
             released: 0.into(),
             broken: (!finished).into(),
         };
@@ -149,7 +174,8 @@ impl Drop for Claim<'_> {
         let stands = finished || unsafe { entry.unregister() }.is_err();
         if let Some(mut charge) = self.charge.take().filter(|_| stands) {
             // An edge carries its own cost. Where there are none, the range costs its whole pages.
-            let own = entry.segments.iter().filter(|segment| !segment.is_edge());
+            let segments = entry.segments.read();
+            let own = segments.iter().filter(|segment| !segment.is_edge());
             let cost = match device.info().alignment {
                 1 if finished => usize::MAX,
                 _ => own.map(|segment| segment.range.len()).sum(),
