@@ -109,7 +109,11 @@ pub fn hurry_fences_with(hurry: fn()) {
 /// If the `len` bytes at `start` are a private mapping of a file, this asks the kernel to take them
 /// out of RAM, and says so. They are read again if they are used.
 pub fn page_out_of_file(start: *const u8, len: usize) -> bool {
-    let is_private_file = |range: &_| inspect::nature(*range).is_ok_and(|it| it.file && !it.shared);
+    // The first question settles most cases, and the second takes a millisecond before Linux 6.11.
+    let is_private_file = |&range: &_| {
+        inspect::uncopied_bytes(range) > 0
+            && inspect::nature(range).is_ok_and(|it| it.file && !it.shared)
+    };
     let range = os::host_range(start, len).ok().filter(is_private_file);
     // SAFETY: the advice changes no byte. Where it is refused, the pages only stay in memory.
     range.is_some_and(|range| unsafe { mapping::advise(range, libc::MADV_PAGEOUT) }.is_ok())

@@ -3,10 +3,12 @@
 Every test runs first on PyTorch's own, as its control.
 """
 
+import importlib.metadata
 import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from packaging.version import Version
 from rig import on_cuda, on_device, pinned, sim, stalled
 
 import support
@@ -14,9 +16,9 @@ import torch
 from fresh import needs_install
 from support import KIB, MIB
 
-needs_deepspeed = pytest.mark.skipif(
-    importlib.util.find_spec("deepspeed") is None, reason="DeepSpeed is not installed"
-)
+HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None
+DEEPSPEED = Version(importlib.metadata.version("deepspeed") if HAS_DEEPSPEED else "0")
+needs_deepspeed = pytest.mark.skipif(not HAS_DEEPSPEED, reason="DeepSpeed is not installed")
 needs_graphs = pytest.mark.skipif(
     torch.__version__ < "2.11", reason="this PyTorch keeps nothing for a graph"
 )
@@ -184,6 +186,34 @@ def test_freed_memory_is_found_in_a_shortage_and_otherwise_costs_few_waits(kind)
     for _ in range(200):
         make(64)
     assert sim()["calls:cuCtxSynchronize"] <= 2
+
+
+@pytest.mark.skipif(DEEPSPEED < Version("0.19.6"), reason="DeepSpeed's native back end is not here")
+@on_cuda("devices:2,copy_delay:100ms", DS_ACCELERATOR="cuda")
+def test_deepspeeds_own_memory_is_unregistered_only_after_every_devices_copies():
+    from deepspeed.accelerator import get_accelerator
+
+    import hostpin.deepspeed
+
+    hostpin.deepspeed.install("registration")
+    host = torch.ones(MIB, dtype=torch.uint8)
+    assert get_accelerator().register_host_memory(host.data_ptr(), MIB)
+    copy = host.to("cuda:1", non_blocking=True)
+    get_accelerator().unregister_host_memory(host.data_ptr())
+    host.zero_()
+    assert copy.cpu().eq(1).all()
+
+
+@on_cuda("fail:cuCtxSynchronize@1=999")
+def test_memory_is_kept_while_the_device_cannot_be_waited_for():
+    import hostpin
+
+    torch.cuda.init()
+    maker("empty")(MIB)
+    hostpin.trim()
+    assert sim()["injected"] == 1
+    support.wait_until(lambda: hostpin.trim() or sim()["registered_bytes"] == 0)
+    assert sim()["calls:cuCtxSynchronize"] == 2
 
 
 @on_cuda()

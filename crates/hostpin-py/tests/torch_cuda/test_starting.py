@@ -80,6 +80,18 @@ def test_it_is_too_late_while_pytorchs_own_blocks_are_in_use():
     assert sim()["host_allocations"] == 0 and pinned(KIB).is_pinned()
 
 
+def test_the_interpreter_exits_quietly_while_freed_memory_waits_for_the_device():
+    script = """
+import torch, hostpin.torch as ht
+kept = [ht.empty(1 << 18), ht.register(torch.ones(1 << 18))]
+torch.kept = kept + [tensor.to("cuda", non_blocking=True) for tensor in kept]
+ht.register(torch.ones(1 << 18)).to("cuda", non_blocking=True)
+"""
+    settings = {"HOSTPIN_SIM": "abort_after_exit,report_leaks:0,copy_delay:200ms"}
+    done = support.run_python("-c", script, env=simulated.variables() | settings)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 @stock_and_installed
 def test_the_interpreter_exits_quietly_with_tensors_and_threads_alive(ours):
     script = f"""

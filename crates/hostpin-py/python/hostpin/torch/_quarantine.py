@@ -18,7 +18,6 @@ import queue
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,7 +60,8 @@ class Quarantine:
         self._open = _Batch()
         self._closed: list[_Batch] = []
         _graphs.watch(kind)
-        _all.append(weakref.ref(self))
+        _all.append(self)
+        _native.hurry_fences_with(_hurry)
 
     def can_have_work(self) -> bool:
         return bool(self._devices()) or (self.kind == "cuda" and torch.cuda.is_initialized())
@@ -131,7 +131,7 @@ class Quarantine:
                 _close(region)
         self._closed = [batch for batch in self._closed if batch not in covered]
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
         """Does what a capture has put off."""
         if self._closed or self._open.regions:
             self.drain(0)
@@ -199,6 +199,11 @@ def of_pytorch() -> Quarantine | None:
     return Quarantine(kind, first.copy, _wait_for_pytorchs)
 
 
+@functools.cache
+def of_no_device() -> Quarantine:
+    return Quarantine("cpu", tuple, _wait_for_pytorchs)
+
+
 def _wait_for_pytorchs(index: int) -> None:
     # PyTorch would go back to this thread's device afterwards, and so make a context on device 0.
     torch.accelerator.set_device_index(index)
@@ -262,16 +267,20 @@ class _Worker:
 
 
 _worker = _Worker()
-_all: list[weakref.ref[Quarantine]] = []
+# Each stays for good, since its blocks may outlive whoever made it.
+_all: list[Quarantine] = []
 
 
-def _each(action: Callable[[Quarantine], object]) -> None:
-    for reference in _all:
-        if quarantine := reference():
-            action(quarantine)
+def _hurry() -> None:
+    for quarantine in _all:
+        quarantine.drain(_HURRY_SECONDS)
 
 
-_native.hurry_fences_with(lambda: _each(lambda quarantine: quarantine.drain(_HURRY_SECONDS)))
-_graphs.after_capture.append(lambda: _each(Quarantine._resume))
+def _resume() -> None:
+    for quarantine in _all:
+        quarantine.resume()
+
+
+_graphs.after_capture.append(_resume)
 os.register_at_fork(after_in_child=_worker.__init__)  # type: ignore[misc]
 atexit.register(_worker.stop)

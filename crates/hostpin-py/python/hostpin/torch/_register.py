@@ -20,7 +20,6 @@ from ._subclasses import payload
 
 # How long a free waits, so that on an idle device the memory has been unpinned when it returns.
 _PATIENCE_SECONDS = 0.05
-_NO_DEVICES = _quarantine.Quarantine("cpu", tuple, id)
 
 _lock = threading.RLock()
 
@@ -34,7 +33,8 @@ class _Registration:
         self.region = accelerator.register_region(
             self.address, self.nbytes, self.allocation, tag=tag
         )
-        self.quarantine, self.at_death = _quarantine.of_pytorch() or _NO_DEVICES, None
+        self.quarantine = _quarantine.of_pytorch() or _quarantine.of_no_device()
+        self.at_death = None
         # Bytes that PyTorch has only borrowed may be unmapped as soon as the tensor has gone.
         patience = _PATIENCE_SECONDS if storage.resizable() or storage.is_shared() else None
         self.lease = _quarantine.Lease(self.quarantine, self.region, patience)

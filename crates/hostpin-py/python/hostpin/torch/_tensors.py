@@ -24,7 +24,7 @@ _storage_of = torch.Tensor.untyped_storage
 # A mapped file is copied in pieces of this size, each of which leaves RAM before the next is read.
 _PIECE_BYTES = 16 << 20
 # For less than this, asking whether it is a file would cost more than the copy.
-_LEAST_PAGED_OUT = 64 << 10
+_LEAST_PAGED_OUT = 256 << 10
 
 
 def _is_carried(dtype: torch.dtype) -> bool:
@@ -213,8 +213,7 @@ def _pinned_copy(tensor: torch.Tensor, pool: Pool | None, tag: str | None) -> to
 
 def copy_without_doubling(to: torch.Tensor, source: torch.Tensor) -> None:
     """Copies. If ``source`` lies in a mapped file, as with ``mmap=True``, that then leaves RAM."""
-    is_borrowed = source.is_cpu and not _storage_of(source).resizable()
-    if not is_borrowed or source.nbytes < _LEAST_PAGED_OUT:
+    if source.nbytes < _LEAST_PAGED_OUT or not source.is_cpu or not _may_be_file(source):
         to.copy_(source)
         return
     pieces: Iterable[tuple[torch.Tensor, torch.Tensor]] = [(to, source)]
@@ -225,6 +224,18 @@ def copy_without_doubling(to: torch.Tensor, source: torch.Tensor) -> None:
     for target, piece in pieces:
         target.copy_(piece)
         page_out_of_file(piece.data_ptr(), extent(piece))
+
+
+def _may_be_file(tensor: torch.Tensor) -> bool:
+    """This rules out PyTorch's own allocations and a loader's batches without asking the kernel."""
+    storage = _storage_of(tensor)
+    if not storage.is_shared():
+        return not storage.resizable()
+    try:
+        # Unlike a mapped file, shared memory keeps its descriptor open.
+        return bool(storage._get_shared_fd() < 0)
+    except RuntimeError:
+        return False
 
 
 def is_pinned(tensor: torch.Tensor, accelerator: Accelerator | None = None) -> bool:
