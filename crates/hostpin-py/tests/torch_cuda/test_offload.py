@@ -198,6 +198,23 @@ def test_the_device_holds_no_more_than_the_budget_while_copies_are_slow():
 
 
 @on_cuda()
+def test_a_dropped_graph_counts_until_its_copies_have_ended():
+    nbytes = 64 * KIB
+    offload = offloading(True, budget=4 * nbytes)
+    with offload:
+        saved = [save(full(number, nbytes // 4)) for number in range(6)]
+    offload.synchronize()
+    del saved[3:]
+    sim().set("copy_delay:100ms")
+    saved[2].grad_fn.saved_tensors  # noqa: B018
+    assert moved(offload, "prefetches") == 3 * nbytes
+    del saved
+    with offload:
+        saved = [save(torch.empty(nbytes // 4, device="cuda")) for _ in range(3)]
+    assert torch.cuda.memory_allocated() == len(saved) * nbytes
+
+
+@on_cuda()
 def test_a_failing_driver_is_reported_and_the_next_step_works():
     import hostpin
 

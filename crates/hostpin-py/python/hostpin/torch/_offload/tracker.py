@@ -325,12 +325,13 @@ class Tracker:
             self._tally = Tally(self._limit, self._kept)
 
     def _forget_the_dead(self) -> None:
+        was_copying = False
         while self._dead:
             entry = self._dead.popleft()
             life, step = entry.life, entry.step
             for entries in (self._entries, self._idle, self._leaving, self._shared.in_use):
                 entries.pop(entry, None)
-            self._remove_from_gone(entry)
+            was_copying |= self._remove_from_gone(entry) and not entry.is_away
             self._charged -= 0 if entry.is_away else entry.charge
             life.end = len(step.calls)
             step.alive -= 1
@@ -338,6 +339,9 @@ class Tracker:
                 self._unsure -= entry.charge
                 if (memory := entry.memory()) is not None:
                     self._kept[id(memory)] = memory
+        # A copy that nobody wants any more keeps its device memory until it has ended.
+        if was_copying and self._budget is not None and self.engine and not self._capturing():
+            self.engine.synchronize()
 
     def _note_peak(self) -> None:
         activations = self._charged - self._unsure
@@ -421,10 +425,11 @@ class Tracker:
         self._shared.storages[id(storage.memory)] = storage
         self._remove_from_gone(entry)
 
-    def _remove_from_gone(self, entry: Entry) -> None:
+    def _remove_from_gone(self, entry: Entry) -> bool:
         at = bisect.bisect_left(self._gone, entry.position, key=_by_position)
-        if self._gone[at : at + 1] == [entry]:
+        if is_there := self._gone[at : at + 1] == [entry]:
             del self._gone[at]
+        return is_there
 
     def _fetch_as_planned(self, model: Step, now: Streams) -> None:
         fetches, call = model.schedule.fetches, len(self._step.calls) - 1
