@@ -52,6 +52,8 @@ def annotated(path: str, module: Path, annotation: ast.expr | None) -> Iterator[
                 if isinstance(found, ast.ClassDef):
                     for key in (it for it in found.body if isinstance(it, ast.AnnAssign)):
                         yield from describe(f"{path}.{name_of(key)}", home, key)
+                    for base in found.bases:
+                        yield from annotated(path, home, base)
                 elif isinstance(found, ast.AnnAssign | ast.Assign):
                     yield from annotated(path, home, found.value)
 

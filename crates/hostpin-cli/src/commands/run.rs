@@ -8,7 +8,9 @@ mod summary;
 
 use std::env;
 use std::ffi::OsString;
+use std::fs::Permissions;
 use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{self, Path};
 use std::process::Command;
@@ -52,13 +54,17 @@ pub(crate) fn run(args: Args, output: &Output) -> Result<()> {
         return Err(cannot_start(command.exec()));
     }
 
-    let folder = tempfile::Builder::new().prefix("hostpin-run-").tempdir();
+    // The reports hold command lines, which are not for other users.
+    let folder = tempfile::Builder::new()
+        .prefix("hostpin-run-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir();
     let folder = folder.map_err(|why| {
         Failure::job(format!(
             "cannot make a folder for the summary: {why}; name another place in TMPDIR"
         ))
     })?;
-    command.env("HOSTPIN_RUN_SUMMARY", folder.path());
+    command.env("_HOSTPIN_SUMMARY", folder.path());
     let mut summary = Summary::default();
     let status = child::supervise(command, || summary.read_ledger()).map_err(cannot_start)?;
     summary.read_reports(folder.path());

@@ -1,9 +1,10 @@
 """Under ``hostpin run``, installs each framework's adapter when the program imports the framework.
 
-Python imports this as it starts, through ``hostpin-run.pth``, if ``HOSTPIN_RUN`` is set. Most such
-processes never import a framework. So this lies outside the package, and imports only ``sys``.
+Python imports this as it starts, through ``hostpin-run.pth``, if ``HOSTPIN_RUN`` is 1. Most such
+processes never import a framework. So this lies outside the package, and imports nothing new.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-BACK_ENDS = ("torch_br", "torch_musa", "torch_npu")
+BACK_ENDS = ("torch_br", "torch_musa", "torch_npu", "torch_supa")
 """Vendors' packages, without which PyTorch does not know that it has their devices."""
 
 # These import their frameworks, and cannot be used until they have come to their own end.
@@ -53,7 +54,7 @@ class _Loader:
             self._loader.exec_module(module)
         finally:
             _importing.discard(self._spec.name)
-        if _importing.isdisjoint(_ADAPTERS):
+        if _FINDER in sys.meta_path and _importing.isdisjoint(_ADAPTERS):
             _adopt()
 
 
@@ -66,7 +67,11 @@ def _adopt() -> None:
     try:
         from hostpin import _run
     except ImportError as why:
-        print(f"hostpin cannot be used in {sys.executable}: {why}", file=sys.stderr)
+        message = f"hostpin cannot be used in {sys.executable}: {why}"
+        # What reads the settings is what could not be loaded.
+        if "pin:require" in os.environ.get("HOSTPIN_CONF", "").replace(" ", ""):
+            raise RuntimeError(message) from why
+        print(message, file=sys.stderr)
         sys.meta_path.remove(_FINDER)
     else:
         _run.adopt()

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from . import _native
 from ._errors import ForkedError, UnavailableError, UnsupportedError
 
-_WARNED = "HOSTPIN_RUN_WARNED"
+_WARNED = "_HOSTPIN_WARNED"
 
 _log = logging.getLogger("hostpin")
 

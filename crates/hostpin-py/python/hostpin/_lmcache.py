@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib.metadata
 import os
+from collections.abc import Callable
 from typing import Any
 
 from lmcache.v1.platform.base.device_spec import DeviceSpec
@@ -37,8 +38,6 @@ _ALLOCATION_CALLS = {
 class _Memory:
     """The pinning back end and the allocation calls, under LMCache's names."""
 
-    is_pin_supported = True
-
     def __init__(self, device_type: str, may_be_pageable: bool) -> None:
         from .torch import _in_place
 
@@ -54,6 +53,21 @@ class _Memory:
         from .torch._in_place import current_accelerator
 
         return current_accelerator(self._device_type)
+
+    @functools.cached_property
+    def _has_driver(self) -> bool:
+        from .torch._in_place import NO_DRIVER
+
+        try:
+            return self._accelerator is not None
+        except NO_DRIVER as why:
+            _adapters.decline("LMCache", why)
+            return False
+
+    def serve(self, name: str, theirs: Callable[..., Any]) -> Callable[..., Any]:
+        """LMCache's call ``name``. Whether the driver starts is known only at the first one."""
+        ours = self.free if name.startswith("free") else getattr(self, name)
+        return lambda *args, **kwargs: (ours if self._has_driver else theirs)(*args, **kwargs)
 
     def pin_memory(self, ptr: int, size: int, flags: int = 0) -> bool:
         # LMCache's one flag asks for a mapping, which is made wherever the driver can.
@@ -144,23 +158,30 @@ def _built_in_spec() -> Any:
 
 
 def _asked() -> type:
-    import torch
-
-    built_in = _built_in_spec()
-    members: dict[str, Any] = {"backend_name": _NAME, "is_available": lambda self: True}
-    if built_in.device_type == "cpu":
-        from lmcache.v1.platform.devices.cpu.stub_cpu_device import StubCPUDevice
-
-        # LMCache uses this stand-in where it finds no device, but a named spec must be in torch.
-        members["torch_module_name"] = "_hostpin_lmcache_cpu"
-        torch._hostpin_lmcache_cpu = StubCPUDevice("cpu")
     version = importlib.metadata.version("lmcache")
+    members: dict[str, Any] = {"backend_name": _NAME, "is_available": lambda self: True}
+    base: type = _Unasked
     try:
+        built_in = _built_in_spec()
+        members |= _stand_in_members(built_in)
+        base = type(built_in)
         members |= _pinning_members(built_in)
         _adapters.check_version("LMCache", version, _TESTED)
-    except Error as why:
+    except (Error, ImportError, AttributeError) as why:
         _adapters.decline(f"LMCache {version}", why)
-    return type("HostpinDeviceSpec", (type(built_in),), members)
+    return base if base is _Unasked else type("HostpinDeviceSpec", (base,), members)
+
+
+def _stand_in_members(built_in: Any) -> dict[str, Any]:
+    """LMCache uses a stand-in where it finds no device, but a named spec's must be in torch."""
+    if built_in.device_type != "cpu":
+        return {}
+    from lmcache.v1.platform.devices.cpu.stub_cpu_device import StubCPUDevice
+
+    import torch
+
+    torch._hostpin_lmcache_cpu = StubCPUDevice("cpu")
+    return {"torch_module_name": "_hostpin_lmcache_cpu"}
 
 
 def _pinning_members(built_in: Any) -> dict[str, Any]:
@@ -171,17 +192,22 @@ def _pinning_members(built_in: Any) -> dict[str, Any]:
     memory = _Memory(built_in.device_type, may_be_pageable=built_in.pin_memory_backend is None)
     _adapters.default_node_budget()
 
-    def ensure_native(ops: Any) -> None:
-        # This binds the vendor's compiled calls over the class's, so ours must come after.
-        built_in.ops_cls.ensure_native(ops)
-        for name in _ALLOCATION_CALLS:
-            setattr(ops, name, memory.free if name.startswith("free") else getattr(memory, name))
+    class Ops(built_in.ops_cls):  # type: ignore[misc]
+        def ensure_native(self) -> None:
+            # This binds the vendor's compiled calls over the class's, so ours must come after.
+            super().ensure_native()
+            for name in _ALLOCATION_CALLS:
+                setattr(self, name, memory.serve(name, getattr(self, name)))
 
-    backend = {name: getattr(memory, name) for name in (*_PIN_CALLS, "is_pin_supported")}
-    return {
-        "pin_memory_backend": type("HostpinPinMemoryBackend", (PinMemoryBackend,), backend),
-        "ops_cls": type("HostpinDeviceOps", (built_in.ops_cls,), {"ensure_native": ensure_native}),
-    }
+    class Backend(PinMemoryBackend):  # type: ignore[misc]
+        is_pin_supported = True
+
+        def __init__(self) -> None:
+            theirs = (built_in.pin_memory_backend or PinMemoryBackend)()
+            for name in _PIN_CALLS:
+                setattr(self, name, memory.serve(name, getattr(theirs, name)))
+
+    return {"pin_memory_backend": Backend, "ops_cls": Ops}
 
 
 _is_asked = os.environ.get("LMCACHE_DEVICE_BACKEND", "").strip().lower() == _NAME

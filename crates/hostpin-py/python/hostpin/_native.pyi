@@ -51,10 +51,10 @@ class _PinOptions(TypedDict, total=False):
     """Makes a forked child share new memory that a device's driver pins, in place of a copy."""
     dont_dump: bool
     """Leaves new memory out of core dumps."""
-    vendor_alloc: bool
-    """Takes new anonymous memory from the vendor's own pinned allocator."""
 
 class _RegionOptions(_PinOptions, total=False):
+    vendor_alloc: bool
+    """Takes new anonymous memory from the vendor's own pinned allocator."""
     background: bool
     """Returns as soon as it is charged, and pins it from the front on another thread."""
     max_size: _Size | None

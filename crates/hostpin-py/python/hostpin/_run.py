@@ -52,13 +52,13 @@ def _in_place() -> None:
 
 
 def _allocator() -> None:
-    import torch
+    from .torch import _probe, install
 
-    # A build with no accelerator pins nothing, so nothing is lost, whatever the policy.
-    if not torch.backends.cuda.is_built() and torch.accelerator.current_accelerator() is None:
+    # With no accelerator PyTorch pins nothing, so nothing is lost, whatever the policy.
+    if _probe.accelerator_type() is None:
         _adapters.warn_once("PyTorch has no accelerator, so it pins nothing through hostpin")
     else:
-        importlib.import_module("hostpin.torch").install()
+        install()
 
 
 def _deepspeed() -> None:

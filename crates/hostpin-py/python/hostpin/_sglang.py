@@ -62,7 +62,7 @@ class _Hooks:
         self._own_threads = common.envs.SGLANG_HICACHE_HOST_PARALLEL_ALLOC_THREADS
         self._huge_page_mode = common.envs.SGLANG_HUGEPAGE_MODE
         self._registrations = Registrations("sglang")
-        self._at_death: dict[int, weakref.finalize[..., Any]] = {}
+        self._at_death: dict[int, list[weakref.finalize[..., Any]]] = {}
 
     def may_allocate(self) -> bool:
         """SGLang compares its table's entries with this function, and no hook reaches those."""
@@ -102,8 +102,9 @@ class _Hooks:
         self._registrations.pin(accelerator, address, nbytes, **options)
         setattr(buffer, self._ranges, [(address, nbytes)])
         # On some devices SGLang never unregisters, and the budget must still get its bytes back.
-        self._at_death[address] = weakref.finalize(buffer.untyped_storage(), self._unpin, address)
-        self._at_death[address].atexit = False
+        at_death = weakref.finalize(buffer.untyped_storage(), self._unpin, address)
+        at_death.atexit = False
+        self._at_death.setdefault(address, []).append(at_death)
         # A driver's pin does not keep the kernel from aging the pages, which slows some GPUs.
         common._mlock_host_buffer(buffer)
 
@@ -111,7 +112,7 @@ class _Hooks:
         address = buffer.data_ptr()
         if address not in self._at_death:
             original(buffer)
-        elif self._unpin(address):
+        elif self._unpin(address) and address not in self._at_death:
             setattr(buffer, self._ranges, [])
             self._common._munlock_host_buffer(buffer)
 
@@ -121,7 +122,9 @@ class _Hooks:
         except Error as error:
             self._registrations.explain(error)
             return False
-        self._at_death.pop(address).detach()
+        self._at_death[address].pop().detach()
+        if not self._at_death[address]:
+            del self._at_death[address]
         return True
 
     def allocate(

@@ -16,7 +16,7 @@ from typing import Any
 from . import _native
 from ._errors import Error
 
-_FOLDER = os.environ.get("HOSTPIN_RUN_SUMMARY")
+_FOLDER = os.environ.get("_HOSTPIN_SUMMARY")
 
 _peaks: Counter[str] = Counter()
 

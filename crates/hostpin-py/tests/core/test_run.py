@@ -176,6 +176,19 @@ def test_it_is_an_error_under_require(tmp_path):
     assert "UnavailableError: hostpin cannot serve DeepSpeed" in done.stderr
 
 
+@pytest.mark.parametrize(("policy", "status"), [("prefer", 0), ("require", 1)])
+def test_a_package_that_cannot_be_loaded_is_said_once(tmp_path, policy, status):
+    env = with_modules(tmp_path, torch="", deepspeed="import torch")
+    script = "import sys; sys.modules['hostpin._native'] = None; import deepspeed"
+    done = run(script, **env, HOSTPIN_CONF=f"pin:{policy}")
+    assert (done.returncode, done.stderr.count("hostpin cannot be used in")) == (status, 1)
+
+
+def test_only_its_user_can_read_the_reports_for_the_summary():
+    script = "import os; print(oct(os.stat(os.environ['_HOSTPIN_SUMMARY']).st_mode & 0o777))"
+    assert run(script, "--summary").stdout == "0o700\n"
+
+
 def test_the_summary_has_each_peak_and_what_fell_back():
     script = """
         import hostpin, os

@@ -191,6 +191,23 @@ def test_the_lazy_allocators_thread_opens_no_other_device():
     assert sim().list("contexts") == ["1"]
 
 
+@named
+def test_it_declines_when_the_driver_cannot_start():
+    os.environ["HOSTPIN_CUDA_LIBRARY"] = "none"
+    pinned, said = start("cuda"), warnings()
+    from lmcache.v1.memory_allocators.mixed_memory_allocator import MixedMemoryAllocator
+    from lmcache.v1.platform import current_device_spec
+
+    os.environ["HOSTPIN_CUDA_LIBRARY"] = simulator("cuda")["HOSTPIN_CUDA_LIBRARY"]
+    allocator, memory = MixedMemoryAllocator(MIB), torch.empty(MIB, dtype=torch.uint8)
+    assert current_device_spec.pin_memory(memory.data_ptr(), MIB, 0) and memory.is_pinned()
+    assert current_device_spec.unpin_memory(memory.data_ptr())
+    assert (sim()["host_allocations"], counted()) == (1, 0)
+    assert ["cannot serve LMCache" in it for it in said()] == [True]
+    allocator.close()
+    assert pinned() == 0
+
+
 def import_edited(old, new, version):
     """Imports LMCache with one edit to its allocation calls, and another version."""
     from importlib.machinery import SourceFileLoader

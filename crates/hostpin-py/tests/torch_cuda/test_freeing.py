@@ -188,7 +188,7 @@ def test_freed_memory_is_found_in_a_shortage_and_otherwise_costs_few_waits(kind)
     assert sim()["calls:cuCtxSynchronize"] <= 2
 
 
-@pytest.mark.skipif(DEEPSPEED < Version("0.19.6"), reason="DeepSpeed's native back end is not here")
+@pytest.mark.skipif(Version("0.19.6") > DEEPSPEED, reason="DeepSpeed's native back end is not here")
 @on_cuda("devices:2,copy_delay:100ms", DS_ACCELERATOR="cuda")
 def test_deepspeeds_own_memory_is_unregistered_only_after_every_devices_copies():
     from deepspeed.accelerator import get_accelerator

@@ -9,7 +9,7 @@ import sys
 
 sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
 try:
-    if os.environ.get("HOSTPIN_RUN") and sys.hexversion >= 0x030B0000:
+    if os.environ.get("HOSTPIN_RUN") == "1" and sys.hexversion >= 0x030B0000:
         __import__("_hostpin_run")
 except ImportError:
     # The package has been taken out of PYTHONPATH since.

@@ -80,12 +80,16 @@ class Registrations:
         self._warned: set[type] = set()
 
     def pin(self, accelerator: Accelerator, address: int, nbytes: int, **options: Any) -> None:
-        """Pins the range or raises. What is pinned already is shared as it is."""
+        """Pins the range or raises. What hostpin has pinned already is shared as it is."""
         if nbytes == 0:
             raise InvalidInputError("cannot pin 0 bytes")
         options |= strict_options(accelerator)
         options["mapped"] &= not accelerator.query(address).is_pinned
-        accelerator.register_host_memory(address, nbytes, tag=self._tag, **options)
+        state = accelerator.register_host_memory(address, nbytes, tag=self._tag, **options)
+        # A vendor's driver is asked only about the ends, so the middle may be pageable.
+        if state == "foreign" and accelerator.driver != "host":
+            accelerator.unregister_host_memory(address)
+            raise OverlapError(f"cannot pin at {address:#x}: someone else has pinned memory there")
         self._devices.setdefault(address, []).append(accelerator)
         _summary.note_peaks()
 

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import os
 import signal
 import warnings
@@ -25,6 +26,7 @@ def accelerator_type() -> str | None:
     return _devices.accelerator_type()
 
 
+@functools.cache
 def _seen_from_outside() -> bool:
     with warnings.catch_warnings(action="ignore"):
         # NVIDIA's management library counts devices without the driver, or else gives -1.

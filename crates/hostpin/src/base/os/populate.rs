@@ -17,6 +17,9 @@ use crate::base::{Error, Result};
 
 /// Each call holds the process's mapping lock, so it covers only this much.
 const PIECE: usize = 4 << 20;
+/// Shared memory gets its huge pages the faster, the more are asked for at once. That request does
+/// not hold the lock, so a large range is divided into pieces of up to this much.
+const LARGEST_SHARED_PIECE: usize = 32 << 20;
 
 /// How pages are brought in.
 #[derive(Debug, Clone, Copy)]
@@ -34,6 +37,12 @@ pub(crate) enum Fill<'a> {
     /// Shared memory that others may be faulting in too. Space is reserved first, so a full file
     /// system is an error rather than a later SIGBUS.
     Reserve(SharedFile<'a>),
+}
+
+impl Fill<'_> {
+    fn is_shared(self) -> bool {
+        matches!(self, Self::FreshShared | Self::Reserve(_))
+    }
 }
 
 /// A range that is being faulted in.
@@ -70,7 +79,12 @@ pub(crate) fn populate<R>(
 ) -> R {
     // The first answer maps a page, which would have to wait for every helper's piece.
     kernel_populates();
-    let piece = piece_size(range, huge_page_size());
+    let mut piece = piece_size(range, huge_page_size());
+    if fill.is_shared() {
+        // There are still enough pieces for all threads to end at about the same time.
+        let share = (range.len() / (8 * threads.max(1))).next_power_of_two();
+        piece = piece.max(share.min(LARGEST_SHARED_PIECE));
+    }
     let pieces = range.end().div_ceil(piece) - range.start() / piece;
     let (next, arrived, changed, passed_over, gets_no_huge_pages) = Default::default();
     let work = Populating {
@@ -200,15 +214,19 @@ impl Populating<'_> {
     }
 
     fn fault_in(&self, piece: HostRange) -> Result<()> {
-        if matches!(self.fill, Fill::FreshShared | Fill::Reserve(_))
+        let file = match self.fill {
+            Fill::Reserve(file) => Some(file),
+            _ => None,
+        };
+        if self.fill.is_shared()
             && !self.gets_no_huge_pages.load(Ordering::Relaxed)
-            && !make_huge(piece)
+            && !make_huge(piece, file)
         {
             self.gets_no_huge_pages.store(true, Ordering::Relaxed);
         }
         // Reserving holds the file's lock, so threads take turns. It is spared where there is no size
         // to run out of: populating then allocates, and fails without a signal.
-        if let Fill::Reserve(file) = self.fill
+        if let Some(file) = file
             && (file.is_bounded() || !kernel_populates())
         {
             file.reserve(piece, self.range.len())?;
@@ -224,24 +242,29 @@ impl Populating<'_> {
             Fill::Read => libc::MADV_POPULATE_READ,
             _ => libc::MADV_POPULATE_WRITE,
         };
-        loop {
-            // SAFETY: populating changes no byte.
-            let Err(why) = (unsafe { advise(piece, advice) }) else {
-                return Ok(());
-            };
-            return match why.raw_os_error() {
-                Some(libc::EINTR | libc::EAGAIN) => continue,
-                // A device's own memory has no pages to fault in; the driver may still take it.
-                Some(libc::EINVAL) => Ok(()),
-                Some(libc::EFAULT) => Err(Error::invalid(format!(
-                    "nothing backs {piece}: its file is too short, or its file system is full"
-                ))),
-                _ => Err(Error::os(
-                    format_args!("cannot fault in {piece}: madvise"),
-                    why,
-                )),
-            };
-        }
+        let mut starts = (piece.start()..piece.end()).step_by(PIECE);
+        starts.try_for_each(|at| populate_with(advice, between(at, piece.end().min(at + PIECE))))
+    }
+}
+
+fn populate_with(advice: libc::c_int, piece: HostRange) -> Result<()> {
+    loop {
+        // SAFETY: populating changes no byte.
+        let Err(why) = (unsafe { advise(piece, advice) }) else {
+            return Ok(());
+        };
+        return match why.raw_os_error() {
+            Some(libc::EINTR | libc::EAGAIN) => continue,
+            // A device's own memory has no pages to fault in; the driver may still take it.
+            Some(libc::EINVAL) => Ok(()),
+            Some(libc::EFAULT) => Err(Error::invalid(format!(
+                "nothing backs {piece}: its file is too short, or its file system is full"
+            ))),
+            _ => Err(Error::os(
+                format_args!("cannot fault in {piece}: madvise"),
+                why,
+            )),
+        };
     }
 }
 

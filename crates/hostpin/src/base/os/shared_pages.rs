@@ -91,30 +91,35 @@ impl Drop for Claim<'_> {
 ///
 /// Most kernels give shared memory no huge pages when it is touched. But from Linux 6.1 they
 /// collapse a range into one on request, as long as it holds at least one small page.
-pub(super) fn make_huge(piece: HostRange) -> bool {
+pub(super) fn make_huge(piece: HostRange, file: Option<SharedFile<'_>>) -> bool {
     const MADV_COLLAPSE: libc::c_int = 25;
     let huge = huge_page_size();
+    let byte = |address| between(address, address + 1);
+    // Pages that are there already may be pinned by another process, and are left alone.
+    let is_missing = |start: &usize| missing_bytes(byte(start + huge / 2)).is_ok_and(|it| it > 0);
+    // A page that was never mapped is the quicker to collapse. If it cannot be had, the error comes
+    // again when the piece is faulted in.
+    let give_one_page = |&start: &usize| match file {
+        Some(file) => file.reserve(byte(start), 1).is_ok(),
+        // SAFETY: populating changes no byte.
+        None => unsafe { advise(byte(start), libc::MADV_POPULATE_WRITE) }.is_ok(),
+    };
     let starts = (piece.start().div_ceil(huge)..piece.end() / huge).map(|index| index * huge);
-    for start in starts {
-        // Pages that are there already may be pinned by another process, and are left alone.
-        let middle = start + huge / 2;
-        if !missing_bytes(between(middle, middle + 1)).is_ok_and(|bytes| bytes > 0) {
-            continue;
-        }
-        // SAFETY: neither advice changes a byte.
-        let collapse = || unsafe {
-            advise(between(start, start + 1), libc::MADV_POPULATE_WRITE)?;
-            advise(between(start, start + huge), MADV_COLLAPSE)
-        };
-        let failure = match collapse().map_err(|why| why.raw_os_error()) {
-            Err(Some(libc::EAGAIN)) => collapse().map_err(|why| why.raw_os_error()),
+    let starts: Vec<_> = starts.filter(is_missing).filter(give_one_page).collect();
+    // Each request waits for all other cores, so neighbours are asked for together.
+    starts.chunk_by(|a, b| a + huge == *b).all(|run| {
+        let range = between(run[0], run[0] + run.len() * huge);
+        // SAFETY: collapsing changes no byte.
+        let collapse = || unsafe { advise(range, MADV_COLLAPSE) }.map_err(|why| why.raw_os_error());
+        let outcome = match collapse() {
+            Err(Some(libc::EAGAIN)) => collapse(),
             outcome => outcome,
         };
-        if let Err(Some(libc::EINVAL | libc::EPERM | libc::ENOSYS)) = failure {
-            return false;
-        }
-    }
-    true
+        !matches!(
+            outcome,
+            Err(Some(libc::EINVAL | libc::EPERM | libc::ENOSYS))
+        )
+    })
 }
 
 pub(crate) fn reserve_error(len: usize, why: Errno) -> Error {
