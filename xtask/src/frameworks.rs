@@ -15,7 +15,7 @@ const CUDA_PYTORCH: &str = "2.11.0";
 /// docs/pytorch.md and docs/deepspeed.md list the versions that have passed.
 const MATRIX: &[&str] = &[
     "2.6.0",
-    "2.8.0",
+    "2.8.0+0.18.0",
     "2.10.0",
     "2.11.0+0.19.9",
     "2.12.1",

@@ -427,3 +427,14 @@ def test_deepspeeds_native_back_end_aborts_beyond_the_memlock_limit(native_op, m
         get_accelerator().pin_empty(16 * MIB, dtype=torch.uint8)
 
     assert in_forked_child(pin_too_much) == -signal.SIGABRT
+
+
+def test_the_mode_registration_says_when_it_does_nothing(monkeypatch, caplog):
+    monkeypatch.setenv("_HOSTPIN_WARNED", "")
+    monkeypatch.setenv("HOSTPIN_DRIVER", "host")
+    monkeypatch.setenv("DS_PIN_MEMORY_REGISTER_DEVICE", "off")
+    install("registration")
+    tensor = torch.ones(1024)
+    get_accelerator().register_host_memory(tensor.data_ptr(), tensor.nbytes)
+    get_accelerator().unregister_host_memory(tensor.data_ptr())
+    assert "REGISTER_DEVICE is off" in caplog.text and "adds nothing" in caplog.text

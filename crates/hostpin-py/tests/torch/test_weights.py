@@ -199,3 +199,14 @@ def test_the_copies_that_a_vendors_pin_makes_are_checked_first_and_made_only_onc
         ht.unregister(weight)
         leave_available(WEIGHT // 2)
         assert ht.is_pinned(ht.register(weight)) and weight.all()
+
+
+@fresh(simulated=True)
+@pytest.mark.parametrize("can_only_read", [0, 1])
+def test_a_device_that_cannot_pin_for_reading_gets_its_copies_from_hostpin(can_only_read):
+    import hostpin
+
+    support.Sim("cuda").set(f"attribute:read_only_register={can_only_read}")
+    gpu, weight = hostpin.Accelerator.auto(), mapped_weight()
+    _, anonymous, _ = growth(lambda: gpu.register(weight.numpy(), read_only=True))
+    assert round(anonymous) == 1 - can_only_read

@@ -145,6 +145,36 @@ def test_a_graph_keeps_the_memory_that_was_pinned_for_it(kind):
 @needs_graphs
 @every_kind
 @on_cuda(DS_ACCELERATOR="cuda")
+def test_a_graph_keeps_memory_that_only_its_kernels_may_read(kind):
+    make, graph, to = maker(kind), torch.cuda.CUDAGraph(), on_device(KIB)
+    with torch.cuda.graph(graph):
+        to.fill_(1)
+        host = make(MIB)
+    address = host.data_ptr()
+    del host
+    assert address not in [other.data_ptr() for other in [make(MIB) for _ in range(4)]]
+
+
+@on_cuda()
+def test_a_trim_during_a_wait_does_not_put_off_later_waits():
+    import hostpin
+
+    torch.cuda.init()
+    make = maker("empty")
+    with stalled() as stream:
+        with torch.cuda.stream(stream):
+            on_device(KIB).fill_(1)
+        make(LARGE)
+        hostpin.trim()
+    all_is_given_back()
+    sim().set("clear_counts")
+    make(LARGE)
+    support.wait_until(lambda: sim()["calls:cuCtxSynchronize"] == 1)
+
+
+@needs_graphs
+@every_kind
+@on_cuda(DS_ACCELERATOR="cuda")
 def test_freeing_on_another_thread_leaves_a_capture_alone(kind):
     make, graph, to = maker(kind), torch.cuda.CUDAGraph(), on_device(2, KIB)
     held = [make(LARGE)]

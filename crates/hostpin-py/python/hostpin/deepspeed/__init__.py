@@ -7,6 +7,7 @@ from deepspeed.accelerator import get_accelerator, set_accelerator
 
 import deepspeed
 
+from .._adapters import warn_once
 from .._errors import InvalidInputError, InvalidSettingError, UnsupportedError
 from ._allocator import Allocator, OldAllocator
 from ._devices import Devices
@@ -15,6 +16,7 @@ from ._registration import Registration
 __all__ = ["install", "uninstall"]
 
 _BACKEND = "DS_PIN_MEMORY_BACKEND"
+_REGISTER = "DS_PIN_MEMORY_REGISTER_DEVICE"
 
 
 def install(
@@ -65,6 +67,8 @@ def _methods_for(mode: str, stock: object) -> type:
             f"the mode registration needs DeepSpeed 0.19.6 or later, and this is "
             f"{deepspeed.__version__}; the mode allocator works here"
         )
+    if os.environ.get(_REGISTER, "").strip().lower() in ("0", "false", "no", "off"):
+        warn_once(f"the mode registration does nothing while {_REGISTER} is off")
     return Registration
 
 

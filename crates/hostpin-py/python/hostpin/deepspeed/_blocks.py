@@ -55,7 +55,7 @@ def allocate(
     align = mmap.PAGESIZE if nbytes >= mmap.PAGESIZE else None
     buffer = pool.alloc(nbytes, align=align, tag="deepspeed")
     block = live[buffer.address] = Block(buffer, pool, os.getpid())
-    if not _install.installed:
+    if _install.needs_lease():
         block.lease = Lease(devices.quarantine, buffer)
     # The storage holds this view, and nothing else does.
     view = buffer.view()

@@ -1,5 +1,6 @@
 """The mode ``registration``: the two hooks that DeepSpeed's native back end calls."""
 
+from .._adapters import warn_once
 from .._native import Accelerator
 from ._devices import Devices
 
@@ -14,6 +15,11 @@ class Registration:
 
     def register_host_memory(self, address: int, num_bytes: int) -> bool:
         _, accelerator = self._hostpin_devices.current()
+        if accelerator.driver == "host":
+            warn_once(
+                "with no accelerator the mode registration adds nothing to DeepSpeed's own lock; "
+                "the mode allocator works here"
+            )
         if accelerator.register_host_memory(address, num_bytes, tag="deepspeed") == "pageable":
             # DeepSpeed never unregisters what it is told was not registered.
             accelerator.unregister_host_memory(address)

@@ -29,6 +29,11 @@ def _is_capturing_here(kind: str) -> bool:
     return bool(ask and ask())
 
 
+def any_underway() -> bool:
+    """Whether any thread has one of PyTorch's captures under way."""
+    return bool(_underway)
+
+
 def is_capturing(kind: str) -> bool:
     """Whether any thread has one of PyTorch's captures under way, or this one has anyone's."""
     return bool(_underway) or _is_capturing_here(kind)

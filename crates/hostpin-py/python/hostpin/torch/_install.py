@@ -9,7 +9,7 @@ import torch
 
 from .. import _native
 from .._errors import InUseError, UnavailableError, UnsupportedError
-from . import _build, _devices, _placeholder, _probe
+from . import _build, _devices, _graphs, _placeholder, _probe
 
 _OLDEST = (2, 11)
 
@@ -50,6 +50,14 @@ def install(*, placeholder: bool = False) -> bool:
         _replace(shim, kind == "cuda", driver)
         installed = True
         return True
+
+
+def needs_lease() -> bool:
+    """Whether a block that is made now may have users that PyTorch will not report.
+
+    It reports copies once hostpin is its allocator, but never a captured kernel's reads.
+    """
+    return not installed or _graphs.any_underway()
 
 
 def require_interface() -> None:

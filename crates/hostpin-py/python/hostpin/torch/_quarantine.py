@@ -113,6 +113,7 @@ class Quarantine:
         return all(map(_graphs.outside_captures, waits))
 
     def _release(self) -> None:
+        self._open.is_requested = False
         if self._is_empty():
             return
         # What is freed during the wait may have later copies, and so belongs to the next.

@@ -170,7 +170,7 @@ def empty(
         tensor = tensor.view(dtype)
     storage = _storage_of(tensor)
     storage._hostpin_memory = memory
-    if not _install.installed and (quarantine := _quarantine.of_pytorch()):
+    if _install.needs_lease() and (quarantine := _quarantine.of_pytorch()):
         storage._hostpin_lease = _quarantine.Lease(quarantine, memory)
     tensor.__class__ = HostTensor
     return tensor

@@ -144,7 +144,9 @@ impl<'a> Job<'a> {
     /// Whether it is a file that is mapped privately, so that pinning it for writing copies it.
     fn is_in_private_file(&self) -> bool {
         let in_file = matches!(self.source, Source::Existing(it) if it.file && !it.shared);
-        in_file && self.is_writable()
+        // A device that cannot pin for reading alone pins for writing.
+        let only_reads = self.options.read_only && self.device.can(Capabilities::READ_ONLY);
+        in_file && self.pages_are_writable() && !only_reads
     }
 
     /// Pins `record`'s range, or leaves it pageable, as the policy says. After an error the record
