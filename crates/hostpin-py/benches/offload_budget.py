@@ -21,6 +21,7 @@ from small_models import MODELS
 
 def seconds(model, loss_of, inputs, context):
     model.zero_grad()
+    inputs = [tensor.clone() for tensor in inputs]
     start = time.perf_counter()
     with context:
         loss = loss_of(*inputs)

@@ -8,7 +8,7 @@ from deepspeed.accelerator import get_accelerator
 
 import hostpin.deepspeed
 import torch
-from jobs import STAGES, launch
+from ranks import STAGES, launch
 
 
 def test_training_pins_through_the_pool_and_gives_the_same_losses(tmp_path):

@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import pytest
 
-from jobs import STAGES, launch
+from ranks import STAGES, launch
 from support import MIB, clean_environment
 
 MODES = ["allocator", "registration"]

@@ -102,7 +102,8 @@ def test_passes_that_overlap_or_repeat_share_the_budget(share):
             assert torch.equal(gradient, expected)
         if action in "BD":
             del pending[0]
-    assert meter.peak <= budget and meter.current() == 0
+    assert meter.peak <= budget, (meter.peak, budget)
+    assert meter.current() == 0
 
 
 @fresh()
@@ -152,3 +153,49 @@ def test_a_compiled_graph_which_unpacks_everything_at_once_moves_only_the_excess
     for _ in range(2):
         bits, _, moved_bytes = measured_step(model, loss_of, [batch], offload)
     assert torch.equal(bits, expected) and moved_bytes == 3 * batch.nbytes
+
+
+def chain(first, depth):
+    for _ in range(depth):
+        first = first.tanh()
+    return first.sum()
+
+
+@fresh()
+def test_a_new_batch_at_each_step_does_not_count():
+    from hostpin.torch import offload_activations
+
+    offload, weight = offload_activations(budget=8 * 4 * KIB), torch.ones(KIB, requires_grad=True)
+    for step in range(4):
+        batch = torch.ones(KIB)
+        with offload:
+            loss = chain(batch * weight, 8)
+        loss.backward()
+        assert step == 0 or offload._trackers[weight.device]._tally is not None
+    assert moved(offload) <= batch.nbytes * 2
+
+
+@fresh()
+def test_an_old_graph_comes_back_within_the_budget_after_steps_that_fitted():
+    from hostpin.torch import offload_activations
+
+    budget, weight = 8 * 4 * KIB, torch.ones(KIB, requires_grad=True)
+    offload, meter, losses = offload_activations(budget=budget), Meter(weight), []
+    for depth in (20, 20, 20, 8, 8, 8):
+        if len(losses) == 2:
+            losses.pop().backward()
+        with meter.forward(offload):
+            losses.append(chain(weight + 1, depth))
+    losses[0].backward()
+    assert meter.peak <= budget
+
+
+@fresh()
+def test_activations_that_are_subclasses_draw_one_warning():
+    from hostpin.torch import offload_activations
+
+    hidden = torch.ones(KIB, requires_grad=True).as_subclass(type("Sharded", (torch.Tensor,), {}))
+    warning = mock.patch.object(logging.getLogger("hostpin"), "warning")
+    with warning as warned, offload_activations(budget="4KiB"):
+        hidden.sin().sin().sin()
+    assert warned.call_count == 1 and "Sharded" in warned.call_args.args

@@ -322,3 +322,23 @@ def test_a_bad_configuration_is_named(tmp_path):
     assert "deepspeed" not in sys.modules
     with pytest.raises(TypeError, match="from_deepspeed"):
         hostpin.torch.offload_activations({"compile": {}})
+
+
+@fresh()
+def test_a_write_to_a_restored_tensor_is_noticed_by_its_other_users():
+    from hostpin.torch import offload_activations
+
+    class Overwrites(torch.autograd.Function):
+        @staticmethod
+        def forward(context, value):
+            context.save_for_backward(value)
+            return value.square() / 2
+
+        @staticmethod
+        def backward(context, gradient):
+            return context.saved_tensors[0].mul_(gradient)
+
+    with offload_activations():
+        loss = (Overwrites.apply(torch.zeros(1024, requires_grad=True).exp()) * 3).sum()
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()

@@ -4,7 +4,6 @@ Every test runs first on PyTorch's own, as its control.
 """
 
 import importlib.metadata
-import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +15,7 @@ import torch
 from fresh import needs_install
 from support import KIB, MIB
 
-HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None
+HAS_DEEPSPEED = any(importlib.metadata.distributions(name="deepspeed"))
 DEEPSPEED = Version(importlib.metadata.version("deepspeed") if HAS_DEEPSPEED else "0")
 needs_deepspeed = pytest.mark.skipif(not HAS_DEEPSPEED, reason="DeepSpeed is not installed")
 needs_graphs = pytest.mark.skipif(

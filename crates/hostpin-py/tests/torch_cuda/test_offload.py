@@ -258,3 +258,22 @@ def test_a_capture_is_no_part_of_a_step_that_outgrows_its_budget():
     graph.replay()
     assert restored(saved).eq(6).all() and moved(offload) >= 4 * 4 * KIB
     result.backward()
+
+
+@with_control()
+@on_cuda()
+def test_memory_is_not_reused_under_the_operation_that_saved_it_in_another_stream(ours):
+    source, read, other = full(1), full(0), torch.cuda.Stream()
+    with offloading(ours) as offload:
+        with torch.cuda.stream(other):
+            saved = save(source)
+            other.synchronize()
+            sim().set(f"hold:{other.cuda_stream}")
+            read.copy_(source)
+        del source
+    if ours:
+        offload.synchronize()
+    _others = [full(9) for _ in range(4)]
+    sim().set("release:all")
+    other.synchronize()
+    assert read.cpu().eq(1).all() and restored(saved).eq(1).all()

@@ -6,6 +6,7 @@ for the tracker while everything fits.
 
 import contextlib
 import functools
+import logging
 import types
 from collections.abc import Callable
 from typing import Any, Self
@@ -71,6 +72,7 @@ class offload_activations:
         self.pin_memory, self.enabled = pin_memory, enabled
         budget = None if budget is None else parse_size(budget)
         self._policy = budget, max(parse_size(min_bytes), 1), prefetch
+        self._warns_of_subclasses = budget is not None
         self._options = {
             "pin_memory": pin_memory,
             "min_bytes": 0,
@@ -140,7 +142,17 @@ class offload_activations:
                 tracker = self._trackers.setdefault(tensor.device, self._tracker(tensor.device))
             if tracker is not None:
                 tracker.save(saved)
+        elif type(tensor) is not torch.Tensor and saved.has_history:
+            self._cannot_count(tensor)
         return saved
+
+    def _cannot_count(self, tensor: torch.Tensor) -> None:
+        if self._warns_of_subclasses and tensor.device.type == self._device_type:
+            self._warns_of_subclasses = False
+            logging.getLogger("hostpin").warning(
+                "offload_activations cannot move a %s, and its budget does not count them",
+                type(tensor).__name__,
+            )
 
     def _tracker(self, device: torch.device) -> Tracker | None:
         engine = functools.partial(_engine, device, **self._options)

@@ -127,10 +127,12 @@ class Storage:
         self._span: range | None = None
         self._origin = 0
         self._written: dict[int, Event] = {}
+        self._saved_in: set[torch.Stream | None] = set()
         self._allocated_in: torch.Stream | None = None
 
     def add(self, saved: Saved, now: Streams) -> None:
         self._mark_written(now)
+        self._saved_in.add(now[0])
         # Nobody else has this view, so it can be counted, and emptied later.
         saved.tensor, saved.storage, saved.layout = saved.tensor.detach(), self, None
         self._views.add(weakref.ref(saved, self._views.discard))
@@ -157,6 +159,10 @@ class Storage:
         self._mark_written(now)
         for event in self._written.values():
             side.wait_for(event)
+        # An operation saves its inputs before it queues the kernel that reads them.
+        if (others := self._saved_in - {now[0]}) and _devices.defers_reuse(self.device):
+            for stream in others:
+                data.record_stream(stream)
         self._ticket = engine.offload(self._lend(data), side)
         for start, saved in zip(starts, views, strict=True):
             view = saved.tensor
@@ -215,7 +221,10 @@ class Storage:
             if now[0] != self._allocated_in:
                 tensor.record_stream(now[0])
         tensor = tensor.conj() if layout.is_conj else tensor
-        return tensor._neg_view() if layout.is_neg else tensor
+        # The result shares the count of writes with the tensor that was saved.
+        result = like.detach()
+        result.data = tensor._neg_view() if layout.is_neg else tensor
+        return result
 
     def _mark_written(self, now: Streams) -> None:
         if now[0] is not None:

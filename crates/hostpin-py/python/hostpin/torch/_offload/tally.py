@@ -1,6 +1,7 @@
 """Adds up the saved bytes of steps that fit their budget, at the least cost for each tensor."""
 
 import weakref
+from collections import Counter
 from collections.abc import Mapping
 
 import torch
@@ -14,8 +15,9 @@ _LONGEST = 1 << 16
 class Tally:
     """Its total may be too high, since it learns of frees only when it counts again."""
 
-    def __init__(self, limit: int, kept: Mapping[int, torch.UntypedStorage]):
-        self.limit, self._kept = limit, kept
+    def __init__(self, limit: int, kept: Mapping[int, torch.UntypedStorage], inputs: list[int]):
+        """``kept`` does not count. Nor do new tensors with no history, of the sizes ``inputs``."""
+        self.limit, self._kept, self._inputs = limit, kept, Counter(inputs)
         self._saves: list[weakref.ref[Saved]] = []
         self._sizes: dict[int, int] = {}
         self._longest = _LONGEST
@@ -54,6 +56,13 @@ class Tally:
         alive = self.alive()
         self._saves, self._longest = list(map(weakref.ref, alive)), len(alive) + _LONGEST
         kept = {key: memory.nbytes() for key, memory in self._kept.items()}
-        memories = (saved.tensor.untyped_storage() for saved in alive)
-        self._sizes = {id(memory): memory.nbytes() for memory in memories} | kept
-        self.total = sum(self._sizes.values()) - sum(kept.values())
+        sizes: dict[int, int] = {}
+        leaves: dict[int, int] = {}
+        for saved in alive:
+            memory = saved.tensor.untyped_storage()
+            if id(memory) not in kept:
+                (sizes if saved.has_history else leaves)[id(memory)] = memory.nbytes()
+        inputs = Counter(nbytes for key, nbytes in leaves.items() if key not in sizes)
+        sizes |= leaves
+        self._sizes = sizes | kept
+        self.total = sum(sizes.values()) - sum((inputs & self._inputs).elements())

@@ -312,6 +312,7 @@ class Tracker:
         is_over = step.alive == 0 or (entered and step.has_unpacked)
         if not step.calls or not (is_over or len(step.calls) > _LONGEST_STEP):
             return
+        entries = self._step_entries
         self._step, self._step_entries, self._model = Step(step.budget), [], None
         if self._budget is None or not step.has_unpacked:
             return
@@ -321,8 +322,11 @@ class Tracker:
             self._known = [same, *others]
         elif step.can_be_planned():
             self._known = [step, *others][:_STEPS]
-        if step.activation_bytes() <= self._limit:
-            self._tally = Tally(self._limit, self._kept)
+        # A tally could not make room for what an older graph has to fetch.
+        if step.activation_bytes() <= self._limit and not self._gone:
+            gone = (it.life for it in entries if it.memory() is None)
+            inputs = [life.nbytes for life in gone if not life.is_activation]
+            self._tally = Tally(self._limit, self._kept, inputs)
 
     def _forget_the_dead(self) -> None:
         was_copying = False
