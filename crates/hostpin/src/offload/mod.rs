@@ -39,6 +39,7 @@ pub use options::Options;
 use serde::Serialize;
 pub use ticket::{Place, Ticket};
 
+use crate::base::os::background::TimeLimit;
 use crate::base::{Error, Failed, Gauge, Policy, Result, Tag, process};
 use crate::driver::Accelerator;
 use crate::lifetime::fence;
@@ -178,7 +179,11 @@ impl Engine {
         process::check()?;
         self.0.leaving.drain()?;
         self.0.returning.drain()?;
-        self.collect()
+        self.collect()?;
+        // The memory of tickets that were dropped in mid-copy is freed on another thread.
+        let janitor = &self.accelerator().0.janitor;
+        janitor.settle(TimeLimit::for_trimming());
+        Ok(())
     }
 
     /// Its figures, after [collecting](Self::collect).
