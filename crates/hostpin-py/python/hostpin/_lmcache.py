@@ -192,14 +192,14 @@ def _pinning_members(built_in: Any) -> dict[str, Any]:
     memory = _Memory(built_in.device_type, may_be_pageable=built_in.pin_memory_backend is None)
     _adapters.default_node_budget()
 
-    class Ops(built_in.ops_cls):  # type: ignore[misc]
+    class Ops(built_in.ops_cls):
         def ensure_native(self) -> None:
             # This binds the vendor's compiled calls over the class's, so ours must come after.
             super().ensure_native()
             for name in _ALLOCATION_CALLS:
                 setattr(self, name, memory.serve(name, getattr(self, name)))
 
-    class Backend(PinMemoryBackend):  # type: ignore[misc]
+    class Backend(PinMemoryBackend):
         is_pin_supported = True
 
         def __init__(self) -> None:

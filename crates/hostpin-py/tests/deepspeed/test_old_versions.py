@@ -5,10 +5,10 @@ import os
 
 import pytest
 from deepspeed.accelerator import get_accelerator
+from ranks import STAGES, launch
 
 import hostpin.deepspeed
 import torch
-from ranks import STAGES, launch
 
 
 def test_training_pins_through_the_pool_and_gives_the_same_losses(tmp_path):

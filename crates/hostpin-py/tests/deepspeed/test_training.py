@@ -5,8 +5,8 @@ import sys
 from importlib.metadata import version
 
 import pytest
-
 from ranks import STAGES, launch
+
 from support import MIB, clean_environment
 
 MODES = ["allocator", "registration"]

@@ -249,3 +249,22 @@ fn memory_released_in_a_stream_is_reused_only_after_its_copy() {
         rig.check_ticket(ticket, 1);
     });
 }
+
+#[test]
+fn synchronizing_frees_the_memory_of_tickets_that_were_dropped_in_mid_copy() {
+    on_simulators(|sim| {
+        let rig = warm(Options::default());
+        for seed in 0..50 {
+            let (mut returning, target) = (rig.away(seed), rig.filled(seed, LEN));
+            let dropped = target.dropped.clone();
+            sim.hold_all();
+            returning
+                .prefetch_with(&rig.compute, |_| Ok(target))
+                .unwrap();
+            drop(returning);
+            sim.release_all();
+            rig.engine.synchronize().unwrap();
+            assert!(dropped.get());
+        }
+    });
+}
