@@ -210,8 +210,8 @@ def test_a_dropped_graph_counts_until_its_copies_have_ended():
     assert moved(offload, "prefetches") == 3 * nbytes
     del saved
     with offload:
-        saved = [save(torch.empty(nbytes // 4, device="cuda")) for _ in range(3)]
-    assert torch.cuda.memory_allocated() == len(saved) * nbytes
+        _saved = save(torch.empty(3 * nbytes, dtype=torch.uint8, device="cuda"))
+    assert torch.cuda.memory_allocated() == 3 * nbytes
 
 
 @on_cuda()
