@@ -20,6 +20,7 @@ class Tally:
         self.limit, self._kept, self._inputs = limit, kept, Counter(inputs)
         self._saves: list[weakref.ref[Saved]] = []
         self._sizes: dict[int, int] = {}
+        self._inputs_due: Counter[int] = Counter()
         self._longest = _LONGEST
         self.total = self.peak = 0
         self.recount()
@@ -35,7 +36,10 @@ class Tally:
         self._saves.append(weakref.ref(saved))
         if self._sizes.get(key) != nbytes:
             self._sizes[key] = nbytes
-            self.total += nbytes
+            if not saved.has_history and self._inputs_due.get(nbytes):
+                self._inputs_due[nbytes] -= 1
+            else:
+                self.total += nbytes
         if self.total > self.limit or len(self._saves) > self._longest:
             self.recount()
             if self.total > self.limit:
@@ -64,5 +68,5 @@ class Tally:
                 (sizes if saved.has_history else leaves)[id(memory)] = memory.nbytes()
         inputs = Counter(nbytes for key, nbytes in leaves.items() if key not in sizes)
         sizes |= leaves
-        self._sizes = sizes | kept
+        self._sizes, self._inputs_due = sizes | kept, self._inputs - inputs
         self.total = sum(sizes.values()) - sum((inputs & self._inputs).elements())
