@@ -198,7 +198,6 @@ def test_it_declines_when_the_driver_cannot_start():
     from lmcache.v1.memory_allocators.mixed_memory_allocator import MixedMemoryAllocator
     from lmcache.v1.platform import current_device_spec
 
-    os.environ["HOSTPIN_CUDA_LIBRARY"] = simulator("cuda")["HOSTPIN_CUDA_LIBRARY"]
     allocator, memory = MixedMemoryAllocator(MIB), torch.empty(MIB, dtype=torch.uint8)
     assert current_device_spec.pin_memory(memory.data_ptr(), MIB, 0) and memory.is_pinned()
     assert current_device_spec.unpin_memory(memory.data_ptr())
