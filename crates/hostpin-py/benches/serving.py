@@ -14,7 +14,12 @@ import time
 
 import torch
 
-driver_seconds = 0.0
+driver_seconds = started = 0.0
+
+
+def start_clock():
+    global started
+    started = time.perf_counter()
 
 
 def timed(call):
@@ -22,9 +27,9 @@ def timed(call):
 
     def run(*arguments):
         global driver_seconds
-        started = time.perf_counter()
+        before = time.perf_counter()
         result = call(*arguments)
-        driver_seconds += time.perf_counter() - started
+        driver_seconds += time.perf_counter() - before
         return result
 
     return run
@@ -40,6 +45,8 @@ def in_place(ours, shared):
     def pin(size):
         # These are the checkpoint stager's steps.
         storage = (torch.UntypedStorage._new_shared if shared else torch.UntypedStorage)(size)
+        # Both arms allocate alike, and that varies by more than the pinning takes.
+        start_clock()
         pin_memory(storage.data_ptr(), size)
         return lambda: unpin_memory(storage.data_ptr())
 
@@ -99,7 +106,8 @@ def serve(prepare, ours, pipe):
     cudart.cudaHostRegister = timed(cudart.cudaHostRegister)
     pin = prepare(ours)
     for size in iter(pipe.recv, None):
-        before, started = in_driver(), time.perf_counter()
+        before = in_driver()
+        start_clock()
         unpin = pin(size)
         times = time.perf_counter() - started, in_driver() - before
         assert times[1] > 0, "the memory was pinned in another way than this arm's"

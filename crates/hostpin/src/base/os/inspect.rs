@@ -101,21 +101,32 @@ pub(crate) fn missing_bytes(range: HostRange) -> Result<usize> {
 /// How many of the bytes in `range`'s pages, a private mapping of a file, the process has no copy of
 /// in memory. Where the kernel does not say, that is all of them.
 pub(crate) fn uncopied_bytes(range: HostRange) -> usize {
-    const PRESENT: u64 = 1 << 63;
     const IN_FILE: u64 = 1 << 61;
+    bytes_that_are_not(range, |entry| entry & (PRESENT | IN_FILE) == PRESENT).sum()
+}
+
+/// Whether the kernel says that this process can reach all of `range` without a fault.
+pub(crate) fn is_faulted_in(range: HostRange) -> bool {
+    bytes_that_are_not(range, |entry| entry & PRESENT != 0).all(|bytes| bytes == 0)
+}
+
+/// The bit of a page's entry in the kernel's page map that says that it is mapped.
+const PRESENT: u64 = 1 << 63;
+
+/// For each stretch of `range`, the bytes whose entries in the page map are not `wanted`.
+fn bytes_that_are_not(range: HostRange, wanted: fn(u64) -> bool) -> impl Iterator<Item = usize> {
     const STEP: usize = 4096;
     let (start, len) = pages_of(range);
     let pages = start / page_size()..(start + len) / page_size();
-    let Ok(map) = File::open("/proc/self/pagemap") else {
-        return len;
-    };
-    let copies_from = |first: usize| {
+    let map = File::open("/proc/self/pagemap");
+    pages.clone().step_by(STEP).map(move |first| {
         let mut entries = vec![0_u64; STEP.min(pages.end - first)];
-        let read = map.read_exact_at(bytemuck::cast_slice_mut(&mut entries), first as u64 * 8);
-        let is_copy = |entry: &&u64| **entry & (PRESENT | IN_FILE) == PRESENT;
-        read.map_or(0, |()| entries.iter().filter(is_copy).count())
-    };
-    len - pages.clone().step_by(STEP).map(copies_from).sum::<usize>() * page_size()
+        if let Ok(map) = &map {
+            // What cannot be read stays zero, and so counts as absent.
+            let _ = map.read_exact_at(bytemuck::cast_slice_mut(&mut entries), first as u64 * 8);
+        }
+        entries.into_iter().filter(|&it| !wanted(it)).count() * page_size()
+    })
 }
 
 /// Whether the kernel calls every page resident, as gVisor does.

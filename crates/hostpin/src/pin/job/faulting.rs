@@ -68,6 +68,8 @@ impl<'a> Job<'a> {
                 missing => missing,
             },
             (_, Fill::Copy) => inspect::uncopied_bytes(self.range),
+            // Faulting such pages in again would take a tenth of a second for each GiB.
+            (_, Fill::Read) if inspect::is_faulted_in(self.range) => return Ok(None),
             _ => inspect::missing_bytes(self.range)?,
         };
         start_helpers(len, self.config.thread_count());
