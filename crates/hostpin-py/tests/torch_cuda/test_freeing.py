@@ -5,6 +5,7 @@ Every test runs first on PyTorch's own, as its control.
 
 import importlib.metadata
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from packaging.version import Version
@@ -40,7 +41,9 @@ def maker(kind):
     import hostpin.torch as ht
 
     if kind == "deepspeed":
-        from deepspeed.accelerator import get_accelerator
+        # Importing DeepSpeed 0.18 fails if it sees a device and finds no CUDA toolkit.
+        with mock.patch("torch.cuda.is_available", return_value=False):
+            from deepspeed.accelerator import get_accelerator
 
         import hostpin.deepspeed
 
