@@ -190,8 +190,8 @@ class Lease:
 @functools.cache
 def of_pytorch() -> Quarantine | None:
     """The quarantine for PyTorch's accelerator, if it has one. Asking does not start CUDA."""
-    built_for = torch.accelerator.current_accelerator()
-    if built_for is not None and built_for.type == "cuda":
+    # With no accelerator this gives the CPU, where current_accelerator raises on PyTorch 2.6.
+    if torch._C._get_accelerator().type == "cuda":
         return Quarantine("cuda", tuple, _wait_for_pytorchs)
     kind = _devices.accelerator_type()
     if kind is None:
